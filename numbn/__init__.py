@@ -1,0 +1,1 @@
+"""Batch normalization in Numba, and exact folding of it into weights."""
