@@ -61,7 +61,7 @@ def cases():
                         yield Case(kind, axes, groups, 6, outputs, kernel)
 
 
-every_layer = pytest.mark.parametrize("case", cases(), ids=lambda c: "-".join(map(str, c)))
+every_layer = pytest.mark.parametrize("case", list(cases()), ids=str)
 
 
 @pytest.fixture
