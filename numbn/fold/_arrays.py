@@ -163,7 +163,7 @@ def _per_output(values: Array, outputs: tuple[int, ...]) -> Array:
     spare = values.ndim - len(outputs)
     if spare >= 0 and math.prod(values.shape[:spare]) == 1:
         aligned = values.reshape(values.shape[spare:])
-        if all(n in (1, size) for n, size in zip(aligned.shape, outputs, strict=True)):
+        if all(aligned.shape[axis] in (1, size) for axis, size in enumerate(outputs)):
             return np.broadcast_to(aligned, outputs).ravel()
     elif values.ndim == 1 and outputs.count(values.size) == 1:
         aligned = values.reshape([size if size == values.size else 1 for size in outputs])
@@ -214,7 +214,7 @@ def _check_same_taps_everywhere(
     elif kind == "deconv" and (strides != 1).any():
         problem = "with a stride, its outputs see different taps"
     elif kind == "deconv" and (pads < reach).any():
-        problem = "with padding below k − 1, its borders see fewer taps"
+        problem = "with padding below k - 1, its borders see fewer taps"
     else:
         return
     raise FoldError(

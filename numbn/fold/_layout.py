@@ -52,7 +52,9 @@ class Layout:
         kernels = 0 if self.kind == "affine" else 1
         if "".join(sorted(self._letters)) not in channels or self.axes.count("...") != kernels:
             example = _AXES["chainer"][KINDS.index(self.kind)]
-            raise FoldError(f"{self.axes!r} is no {self.kind} layout: an example is {example!r}")
+            raise FoldError(
+                f"{self.axes!r} is no {self.kind} layout: an example of axes is {example!r}"
+            )
         if not isinstance(self.groups, Integral) or self.groups < 1:
             raise FoldError(f"groups must be a whole number from 1 up, got {self.groups!r}")
         if self.kind == "affine" and self.groups != 1:

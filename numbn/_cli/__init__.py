@@ -1,0 +1,68 @@
+"""The `numbn` command.
+
+A subcommand is a module listed here, with a `SUMMARY`, `EXAMPLES`, `add_arguments(parser)`, and a
+`run(arguments)` that returns the exit status. It may call `arguments.parser.error` on wrong usage.
+"""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from ..fold import FoldError
+from . import _fold, _plan
+from ._terminal import printable
+
+__all__ = ["main"]
+
+_COMMANDS = {"plan": _plan, "fold": _fold}
+_EPILOG = """\
+examples:
+  numbn plan model.safetensors --eps 1e-5 -o plan.json
+  numbn fold model.safetensors -o folded.safetensors --plan plan.json
+
+exit status: 0 done, 1 refused, 2 wrong usage"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (FoldError, ImportError, OSError, MemoryError) as error:
+        print(f"numbn: {printable(_describe(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("numbn: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="numbn",
+        description="Fold a model's batch norms into its weights: exactly, or not at all.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.SUMMARY,
+            description=command.SUMMARY,
+            epilog=command.EXAMPLES,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or each new option could break a script
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run, parser=subparser)
+    return parser
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -1,0 +1,37 @@
+"""Options that several subcommands share."""
+
+import argparse
+
+from ..fold._frameworks import FRAMEWORKS
+from ..fold._plan import is_eps
+
+_USUAL_EPS = "usually 1e-5, but 2e-5 in Chainer and 1e-3 in Keras"
+
+
+def add_output(parser: argparse._ActionsContainer, what: str) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help=f"where to write {what}")
+    parser.add_argument("--force", action="store_true", help="overwrite an existing output")
+
+
+def add_eps_and_framework(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--eps", type=_eps, help=f"the norms' eps: {_USUAL_EPS}")
+    parser.add_argument(
+        "--framework", choices=FRAMEWORKS, help="whose names and layouts (default: by the names)"
+    )
+
+
+def require_eps(arguments: argparse.Namespace) -> None:
+    if arguments.eps is None:
+        arguments.parser.error(
+            f"--eps is required, as a weights file does not hold it. Take it from the model's "
+            f"code: {_USUAL_EPS}"
+        )
+
+
+def _eps(text: str) -> float:
+    try:
+        if is_eps(eps := float(text)):
+            return eps
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 0 up, such as 1e-5, got {text!r}")

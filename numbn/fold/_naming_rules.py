@@ -1,0 +1,69 @@
+"""The habits by which people name a layer and its norm."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from ._frameworks import Inventory, Layer, Module, Norm, split_last
+
+_NORM_WORD = r"batch_?norm(?:alization)?|norm(?:alization)?|bn"
+_LAYER_WORDS = (  # if several layers fit one norm, the earlier word wins
+    r"(?:de|up|depthwise_|separable_)?conv(?:olution)?(?:\dd)?(?:_?transpose)?|dw",
+    r"fc|linear|dense|affine",
+)
+
+
+def _same_name(
+    name_of: Callable[[Module], str], inventory: Inventory
+) -> Iterator[tuple[Layer, Norm]]:
+    """Pair conv2 with bn2: names that differ only in the word for what they are."""
+    layers = defaultdict(list)
+    for word in _LAYER_WORDS:
+        for layer in inventory.layers.values():
+            for context in _contexts(word, name_of(layer)):
+                layers[word, context].append(layer)
+    for norm in inventory.norms.values():
+        keys = [
+            (w, context) for context in _contexts(_NORM_WORD, name_of(norm)) for w in _LAYER_WORDS
+        ]
+        candidates = next((layers[key] for key in keys if key in layers), [])
+        if len(candidates) == 1:
+            yield candidates[0], norm
+
+
+def _contexts(word: str, name: str) -> list[tuple[str, str]]:
+    """Return what stands before and after the first and the last `word` in a name's last part."""
+    parent, last = split_last(name)
+    matches = list(re.finditer(rf"(?<![a-z])(?:{word})", last, re.IGNORECASE))
+    return [(parent + last[: m.start()], last[m.end() :]) for m in matches[:1] + matches[1:][-1:]]
+
+
+def _with_suffix(inventory: Inventory) -> Iterator[tuple[Layer, Norm]]:
+    """Pair conv_dw_3 with conv_dw_3_bn, and conv1 with conv1.norm."""
+    layers = {layer.aliases[0]: layer for layer in inventory.layers.values()}
+    if len(layers) == len(inventory.layers):
+        for norm in inventory.norms.values():
+            match = re.fullmatch(rf"(.*)[_./](?:{_NORM_WORD})", norm.aliases[0], re.IGNORECASE)
+            if match and match[1] in layers:
+                yield layers[match[1]], norm
+
+
+def _next_in_sequence(inventory: Inventory) -> Iterator[tuple[Layer, Norm]]:
+    """Pair features.3 with features.4: neighbours in a numbered sequence."""
+    for norm in inventory.norms.values():
+        parent, last = split_last(norm.name)
+        if (
+            re.fullmatch(r"\d{1,9}", last)
+            and (name := f"{parent}{int(last) - 1}") in inventory.layers
+        ):
+            yield inventory.layers[name], norm
+
+
+# A rule is offered the norms that those before it left.
+NAMING_RULES: tuple[Callable[[Inventory], Iterator[tuple[Layer, Norm]]], ...] = (
+    partial(_same_name, lambda module: module.aliases[0]),
+    _with_suffix,
+    partial(_same_name, lambda module: module.name),
+    _next_in_sequence,
+)

@@ -1,0 +1,50 @@
+"""What a fold of weights did."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from ._errors import FoldError
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class FoldedPair:
+    """A norm that was folded, by the full names of the weights that went in."""
+
+    layer: str
+    norm: str
+    kind: str
+    axes: str
+    groups: int
+    direction: str
+    eps: float
+    bias_added: bool
+    norm_removed: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """What was folded, and the reason for each norm that was `left`, by its name."""
+
+    framework: str
+    keep_norms: bool
+    folded: list[FoldedPair]
+    left: dict[str, str]
+
+    def to_json(self) -> str:
+        """Return what `numbn fold --json` prints, and a folded file carries as its record."""
+        return json.dumps({"version": _VERSION} | asdict(self))
+
+    @classmethod
+    def _from_json(cls, text: str) -> Self:
+        try:
+            fields = json.loads(text)
+            if (version := fields.pop("version")) == _VERSION:
+                return cls(**fields | {"folded": [FoldedPair(**pair) for pair in fields["folded"]]})
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise FoldError("the record of its fold is damaged") from error
+        raise FoldError(
+            f"the record of its fold has version {version!r}, which needs a newer numbn"
+        )
