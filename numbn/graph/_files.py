@@ -1,0 +1,88 @@
+"""Graphs from file to file. An output appears whole, and only if every check has passed."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from .._files import atomic_write, check_output
+from .._optional import require
+from ._api import fold
+from ._report import Report
+
+ONNX = ".onnx"
+# By suffix: the adapter, the package that it reads files with, and the extra that brings that.
+FORMATS = {ONNX: ("_onnx", "onnx", "onnx"), ".pb": ("_graphdef", "tensorboard", "tensorflow")}
+
+
+class GraphFile:
+    """A model that was read from `path`, and the way to write another like it."""
+
+    def __init__(self, path: Path) -> None:
+        adapter, package, extra = FORMATS[path.suffix.lower()]
+        require(package, extra=extra, purpose=f"reading {path.suffix} files")
+        self._format = importlib.import_module(f".{adapter}.files", __package__)
+        self.path = path
+        self.model, self.data_files = self._format.load(path)
+
+    @contextmanager
+    def writing(self, model: Any, output: Path | None, *, force: bool) -> Iterator[Path]:
+        """Yield a draft of `model`. It becomes `output`, if there is one, unless the block fails."""
+        if output is None:
+            with TemporaryDirectory(prefix="numbn-") as folder:
+                self._save(model, draft := Path(folder, self.path.name))
+                yield draft
+            return
+        check_output(output, self.path, *self.data_files, force=force)
+        with atomic_write(output) as draft:
+            companions = {path: output.with_name(path.name) for path in self._save(model, draft)}
+            for target in companions.values():
+                check_output(target, self.path, *self.data_files, force=force)
+            yield draft
+            for path, target in companions.items():
+                path.replace(target)
+
+    def _save(self, model: Any, path: Path) -> list[Path]:
+        return self._format.save(model, path, external=bool(self.data_files))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    written: bool
+    difference: float | None  # the largest that verification found
+
+
+def fold_file(
+    source: Path,
+    output: Path | None,
+    *,
+    outputs: Sequence[str] = (),
+    partial: bool = False,
+    verify: bool = False,
+    strict: bool = False,
+    force: bool = False,
+    progress: Callable[[str], None] = lambda step: None,
+) -> Outcome:
+    """Fold a graph. Write nothing if there is no `output`, or if `strict` and a norm stays."""
+    if output:
+        check_output(output, source, force=force)
+    progress(f"reading {source}")
+    file = GraphFile(source)
+    progress("folding")
+    folded, report = fold(file.model, outputs=outputs, partial=partial)
+    if (strict and report.kept) or not (output or verify):
+        return Outcome(report, written=False, difference=None)
+
+    difference = None
+    progress("writing")
+    with file.writing(folded, output, force=force) as draft:
+        if verify:
+            from ._onnx import runtime
+
+            progress("verifying")
+            difference = runtime.verify(file.model, source, draft)
+    return Outcome(report, output is not None, difference)

@@ -1,0 +1,84 @@
+"""The TensorFlow operations that freezing leaves between a stored array and its use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...fold import FoldError
+from ...fold._floats import Array
+from .._constants import IDENTITY, Operation, cast, count, elementwise, stored
+from .._view import Node
+from . import protos
+from .protos import attribute
+
+IDENTITIES = ("Identity", "StopGradient")
+_ELEMENTWISE: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "AddV2": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "RealDiv": np.divide,
+    "Neg": np.negative,
+    "Sqrt": np.sqrt,
+    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "Reciprocal": np.reciprocal,
+    "ZerosLike": np.zeros_like,
+    "OnesLike": np.ones_like,
+}
+
+
+def operation(node: Node) -> Operation | None:
+    source = node.source
+    if node.after:  # which is how a constant is tied to a branch or a loop
+        raise FoldError("waits on a control edge")
+    match node.op:
+        case "Placeholder" | "VariableV2" | "VarHandleOp":
+            raise FoldError("is not constant")
+        case "PlaceholderWithDefault":
+            raise FoldError("is also a graph input, which can override it")
+        case "Const" if "value" in source.attr:
+            return _const(source.attr["value"].tensor)
+        case op if op in IDENTITIES:
+            return IDENTITY
+        case op if op in _ELEMENTWISE:
+            return elementwise(_ELEMENTWISE[op])
+        case "Cast" if not attribute(source, "Truncate"):
+            return Operation(lambda x: cast(x, protos.dtype_of(attribute(source, "DstT"))))
+        case "Fill":
+            return Operation(lambda shape, x: np.broadcast_to(x, shape), lambda s, x: count(s))
+        case "Reshape":
+            return Operation(lambda x, shape: x.reshape(shape))
+        case "Squeeze":
+            axes = attribute(source, "squeeze_dims")
+            return Operation(lambda x: x.squeeze(axes and tuple(axes)))
+        case "ExpandDims":
+            return Operation(lambda x, axis: np.expand_dims(x, axis.item()))
+        case "Transpose":
+            return Operation(np.transpose)
+        case "Pack":
+            return Operation(lambda *parts: np.stack(parts, attribute(source, "axis", 0)))
+        case "ConcatV2":
+            return Operation(lambda *parts: np.concatenate(parts[:-1], parts[-1].item()))
+    return None
+
+
+def _const(tensor: Any) -> Operation:
+    shape = [dim.size for dim in tensor.tensor_shape.dim]
+    size = count(shape)
+    try:
+        dtype = protos.dtype_of(tensor.dtype)
+    except FoldError as refusal:
+        raise FoldError(f"cannot be evaluated, as {refusal}") from None
+    listed = protos.listed_values(tensor)
+
+    def from_list() -> Array:
+        # The last value stands for all that follow it, and an empty list for zeros.
+        is_half = dtype.itemsize == 2  # these are listed by their bits
+        values = np.array(listed[:size] or [0], np.uint16 if is_half else dtype).view(dtype)
+        padded = np.pad(values, (0, max(size - len(values), 0)), mode="edge")
+        return padded[:size].reshape(shape)
+
+    if tensor.tensor_content:
+        return stored(lambda: np.frombuffer(tensor.tensor_content, dtype).reshape(shape), size)
+    return stored(from_list, size) if len(listed) >= size else Operation(from_list, lambda: size)

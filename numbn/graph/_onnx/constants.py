@@ -1,0 +1,100 @@
+"""The ONNX operators that exporters leave between a stored array and its layer."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from ...fold import FoldError
+from ...fold._floats import Array
+from .._constants import IDENTITY, Operation, cast, count, elementwise, stored
+from .._view import Node
+from .protos import attribute, dtype_of
+
+_ELEMENTWISE: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Neg": np.negative,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+}
+_LITERALS = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+def operation(node: Node) -> Operation | None:
+    source = node.source
+
+    def axes(given: Array | None) -> tuple[int, ...] | None:  # an input from opset 13 on
+        listed = attribute(source, "axes") if given is None else given.ravel().tolist()
+        return tuple(listed) if listed else None
+
+    match node.op:
+        case "initializer":
+            return _stored(source)
+        case "input with a default":
+            raise FoldError("is also a graph input, which can override it")
+        case "Constant":
+            return _constant(source)
+        case "Identity":
+            return IDENTITY
+        case op if op in _ELEMENTWISE:
+            return elementwise(_ELEMENTWISE[op])
+        case "Cast":
+            return Operation(lambda x: cast(x, dtype_of(attribute(source, "to"))))
+        case "CastLike":
+            return Operation(lambda x, like: cast(x, like.dtype), lambda x, like: x.size)
+        case "ConstantOfShape":
+            return Operation(lambda shape: np.broadcast_to(_filling(source), shape), count)
+        case "Expand":
+            return Operation(
+                lambda x, shape: np.broadcast_to(x, _expanded(x, shape)),
+                lambda x, shape: count(_expanded(x, shape)),
+            )
+        case "Shape":
+            part = slice(attribute(source, "start"), attribute(source, "end"))
+            return Operation(lambda x: np.array(x.shape[part], np.int64), lambda x: x.ndim)
+        case "Reshape":
+            return Operation(
+                lambda x, shape: x.reshape([n or x.shape[i] for i, n in enumerate(shape)])
+            )
+        case "Squeeze":
+            return Operation(lambda x, given=None: x.squeeze(axes(given)))
+        case "Unsqueeze":
+            return Operation(lambda x, given=None: np.expand_dims(x, axes(given) or ()))
+        case "Transpose":
+            return Operation(lambda x: x.transpose(attribute(source, "perm")))
+        case "Concat":
+            return Operation(lambda *parts: np.concatenate(parts, attribute(source, "axis")))
+    return None
+
+
+def _stored(tensor: onnx.TensorProto) -> Operation:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise FoldError("is in an external data file that was not loaded")
+    return stored(lambda: numpy_helper.to_array(tensor), count(tensor.dims))
+
+
+def _constant(node: onnx.NodeProto) -> Operation | None:
+    match node.attribute[:]:
+        case [entry] if entry.name == "value":
+            return _stored(entry.t)
+        case [entry] if entry.name in _LITERALS:
+            return Operation(lambda: np.array(attribute(node, entry.name), _LITERALS[entry.name]))
+    return None
+
+
+def _filling(node: onnx.NodeProto) -> Array:
+    tensor = attribute(node, "value")
+    return np.zeros((), np.float32) if tensor is None else _stored(tensor).compute().reshape(())
+
+
+def _expanded(x: Array, shape: Array) -> tuple[int, ...]:
+    return np.broadcast_shapes(x.shape, tuple(shape))

@@ -1,0 +1,256 @@
+"""From an ONNX model to the neutral view."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from ...fold import FoldError, Layout
+from ...fold._floats import as_floats
+from .._constants import Constants
+from .._report import Kept
+from .._roles import (
+    Arithmetic,
+    Clamp,
+    Concat,
+    Identity,
+    Layer,
+    Norm,
+    Rearrange,
+    Reshape,
+    Scaling,
+)
+from .._shapes import Shape, from_end
+from .._training import StoredNorm
+from .._view import Graph, Node, Reading
+from . import protos, shapes
+from .constants import operation
+from .protos import attribute, optional_input
+
+_ARITHMETIC: dict[str, Arithmetic] = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div"}
+_DEFAULT_EPS = float(np.float32(1e-5))
+
+
+def read(model: onnx.ModelProto, outputs: list[str]) -> Graph:
+    graph = connect(model)
+    for name in outputs:
+        graph.keep_output(name)
+    shapes.infer(model, graph)
+    reader = _Reader(graph)
+    for node in graph:
+        if node.writes and node.writes[0] not in reader.constants:
+            graph.classify(node, reader.read)
+    return graph
+
+
+def stored_norms(model: onnx.ModelProto) -> tuple[Graph, list[StoredNorm]]:
+    graph = connect(model)
+    types = shapes.infer(model, graph)
+    norms = []
+    for node in graph:
+        if node.op != "BatchNormalization" or _is_training(node):
+            continue
+        if len(node.reads) != 5 or not node.writes:
+            raise FoldError(f"the graph is corrupt: {node} is malformed")
+        x, gamma, beta, mean, var = node.reads
+        if not (parameter_type := types.get(gamma) or types.get(x)):
+            raise FoldError(f"{node} cannot be converted: the types of its inputs are unknown")
+        norms.append(
+            StoredNorm(
+                *(node, x, gamma, beta, mean, var),
+                eps=attribute(node.source, "epsilon", _DEFAULT_EPS),
+                dtype=protos.dtype_of(types.get(x, parameter_type)),
+                parameter_dtype=protos.dtype_of(parameter_type),
+                statistics_dtype=protos.dtype_of(types[mean]) if mean in types else None,
+                view=[0, 0, -1],  # (batch, channels, the rest)
+                rank=3,
+                axis=1,
+            )
+        )
+    return graph, norms
+
+
+def connect(model: onnx.ModelProto) -> Graph:
+    """Return the model's nodes and values, with no roles yet."""
+    protos.opset(model)
+    main = model.graph
+    inputs = {info.name for info in main.input}
+    variables = set() if protos.lists_initializers_as_inputs(model) else set(inputs)
+    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
+    for info in model.training_info:
+        variables.update(e.key for e in (*info.initialization_binding, *info.update_binding))
+
+    nodes = [
+        Node(
+            t.name,
+            "input with a default" if t.name in variables else "initializer",
+            t,
+            [],
+            [t.name],
+        )
+        for t in main.initializer
+    ]
+    for sparse in main.sparse_initializer:
+        name = sparse.values.name
+        nodes.append(Node(name, "sparse initializer", sparse, [], [name]))
+    inputs.difference_update(node.name for node in nodes)
+    outer = {*inputs, *(node.name for node in nodes), *protos.names_defined(main)} - {""}
+
+    def captures(graphs: Iterable[onnx.GraphProto]) -> list[str]:
+        return [name for g in graphs for name in protos.names_read(g) if name in outer]
+
+    nodes += [_node(source, captures(protos.subgraphs([source]))) for source in main.node]
+    graph = Graph(nodes, inputs)
+
+    inner = list(protos.subgraphs(main.node))
+    training += protos.subgraphs(node for g in list(training) for node in g.node)
+    for name in captures(inner):
+        graph.values[name].pinned = "is used by a subgraph"
+    for name in (*(info.name for info in main.output), *captures(training)):
+        graph.keep_output(name)
+    graph.taken_names.update(name for g in inner + training for name in protos.names_defined(g))
+    graph.out_of_reach += _norms_inside(inner, "a subgraph")
+    for function in model.functions:
+        bodies = [function, *protos.subgraphs(function.node)]
+        graph.out_of_reach += _norms_inside(bodies, "a function, which onnx.inliner can inline")
+    return graph
+
+
+def _node(source: onnx.NodeProto, captures: list[str]) -> Node:
+    op, writes = protos.op_of(source), list(filter(None, source.output))
+    return Node(
+        source.name or "".join(writes[:1]),
+        op,
+        source,
+        [*filter(None, source.input), *captures],
+        writes,
+        reads_shapes_only=op in ("Shape", "Size"),
+    )
+
+
+def _norms_inside(
+    bodies: Iterable[onnx.GraphProto | onnx.FunctionProto], place: str
+) -> Iterator[Kept]:
+    for body in bodies:
+        for source in body.node:
+            if protos.op_of(source) == "BatchNormalization":
+                yield Kept(_node(source, []).name, f"it is inside {place}")
+
+
+def _is_training(node: Node) -> bool:
+    # Before opset 14, asking for the running statistics was what selected training.
+    return bool(attribute(node.source, "training_mode")) or len(node.writes) > 1
+
+
+class _Reader:
+    """Finds the role of each node."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.constants = Constants(graph, operation)
+
+    def read(self, node: Node) -> Reading | None:
+        source, x = node.source, node.reads[:1]
+        match node.op:
+            case "Conv" | "ConvTranspose":
+                return Reading(self._convolution(node), x, node.reads[1:])
+            case "Gemm":
+                return Reading(self._gemm(node), x, node.reads[1:])
+            case "MatMul":
+                return Reading(self._product(node, "io"), x, node.reads[1:])
+            case "BatchNormalization":
+                node.listed_as = "norm"
+                return Reading(self._norm(node), x, node.reads[1:])
+            case op if op in _ARITHMETIC:
+                return self.constants.arithmetic(node, _ARITHMETIC[op])
+            case "Relu":
+                return Reading(Clamp(), x)
+            case "Clip":
+                return Reading(self._clip(node), x, node.reads[1:])
+            case "Concat":
+                known = next(filter(None, map(self.graph.shape, node.reads)), None)
+                return Reading(Concat(from_end(attribute(source, "axis"), known)), node.reads)
+            case "Identity":
+                return Reading(Identity(), x)
+            case "Dropout":
+                if (mode := optional_input(source, 2)) and self.constants.get(mode, "mode").any():
+                    raise FoldError("it is in training mode")
+                return Reading(Identity(), x)
+            case "Flatten" | "Reshape" | "Squeeze" | "Unsqueeze":
+                return Reading(Reshape(), x)
+            case "Transpose":
+                reverse = list(range(len(self.graph.shape(x[0]) or ())))[::-1]
+                return Reading(Rearrange.transpose(attribute(source, "perm", reverse)), x)
+        return None
+
+    def _convolution(self, node: Node) -> Layer:
+        source = node.source
+        weight = as_floats(self.constants.get(source.input[1], "weight"), "weight")
+        name = optional_input(source, 2)
+        bias = self.constants.get(name, "bias").ravel() if name else None
+        kind = "conv" if node.op == "Conv" else "deconv"
+        layout = Layout.of("onnx", kind, groups=attribute(source, "group", 1))
+
+        spatial = weight.ndim - 2
+        padding = np.reshape(attribute(source, "pads", [0] * 2 * spatial), (2, spatial)).T
+        mode = attribute(source, "auto_pad", b"NOTSET")
+        if mode != b"NOTSET":
+            padding[:] = 0
+        padding[:, 1] -= attribute(source, "output_padding", 0)
+        if attribute(source, "output_shape"):
+            padding[:] = -1  # it follows from the input's size, so assume the worst
+        geometry = {
+            "padding": "same" if mode.startswith(b"SAME") and not padding.any() else padding,
+            "stride": attribute(source, "strides", 1),
+            "dilation": attribute(source, "dilations", 1),
+        }
+        return Layer(weight, bias, layout, weight.dtype, -spatial - 1, -spatial - 1, geometry)
+
+    def _product(self, node: Node, axes: str) -> Layer:
+        weight = self.constants.matrix(node.source.input[1])
+        return Layer(weight, None, Layout("affine", axes), weight.dtype, -1, -1, separate_bias=True)
+
+    def _gemm(self, node: Node) -> Layer:
+        source = node.source
+        layer = self._product(node, "oi" if attribute(source, "transB") else "io")
+        weight, bias = layer.weight, None
+        if (alpha := attribute(source, "alpha", 1)) != 1:
+            weight = alpha * weight.astype(np.float64)
+        if name := optional_input(source, 2):
+            bias = attribute(source, "beta", 1) * self.constants.get(name, "bias").astype(float)
+            rows = bias.shape[:1] if bias.ndim == 2 and len(bias) != 1 else ()
+            bias = np.broadcast_to(bias if rows else bias.ravel(), (*rows, layer.outputs))
+        input_axis = -2 if attribute(source, "transA") else -1
+        self.graph.values[node.writes[0]].shape = self.graph.shape(node.writes[0]) or (None, None)
+        return replace(layer, weight=weight, bias=bias, input_axis=input_axis, separate_bias=False)
+
+    def _norm(self, node: Node) -> Scaling:
+        if _is_training(node):
+            raise FoldError("it is in training mode")
+        names = zip(node.reads[1:], ("gamma", "beta", "mean", "variance"), strict=True)
+        gamma, beta, mean, var = (self.constants.get(name, what) for name, what in names)
+        eps = attribute(node.source, "epsilon", _DEFAULT_EPS)
+        x = self.graph.values[node.reads[0]]
+        x.shape = x.shape or self._shape_that_consumers_need(node.writes[0])
+        norm = Norm(node.source, gamma, beta, mean, var, eps)
+        return Scaling.of_norm(norm, from_end(1, x.shape), x.shape)
+
+    def _shape_that_consumers_need(self, name: str) -> Shape:
+        """After an unknown operator, only the next layer can tell the rank."""
+        for consumer in self.graph.values[name].consumers:
+            if consumer.op in ("Conv", "ConvTranspose", "Gemm") and consumer.reads[0] == name:
+                return (None,) * self.constants.get(consumer.reads[1], "next layer's weight").ndim
+        return None
+
+    def _clip(self, node: Node) -> Clamp:
+        low, high = (
+            float(self.constants.get(name, side).item())  # inputs from opset 11 on
+            if (name := optional_input(node.source, index))
+            else attribute(node.source, side, default)
+            for index, side, default in ((1, "min", -math.inf), (2, "max", math.inf))
+        )
+        if low != 0 or not high > 0:
+            raise FoldError("it does not clip at zero from below")
+        return Clamp(high)

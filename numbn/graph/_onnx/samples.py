@@ -1,0 +1,48 @@
+"""Batches for recalibration, from NumPy's files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+import onnx
+
+from ...fold import FoldError
+from ...fold._floats import Array
+from .runtime import required_inputs
+
+
+def fixed_batch_size(model: onnx.ModelProto) -> int | None:
+    sizes = (
+        dim.dim_value for i in required_inputs(model) for dim in i.type.tensor_type.shape.dim[:1]
+    )
+    return next((size for size in sizes if size > 0), None)
+
+
+def load(path: Path, model: onnx.ModelProto) -> dict[str, Array]:
+    """Return an array for each of the model's inputs, with the samples along the first axis."""
+    names = [info.name for info in required_inputs(model)]
+    try:
+        stored = np.load(path, mmap_mode="r")
+        if isinstance(stored, np.ndarray):
+            found = dict.fromkeys(names[:1], stored)
+        else:
+            with stored:
+                found = {name: stored[name] for name in names if name in stored}
+    except (BadZipFile, EOFError, ValueError):
+        raise FoldError(f"{str(path)!r} is no .npy or .npz file of numbers") from None
+    if not found or len(found) != len(names):
+        raise FoldError(f"{str(path)!r} must hold an array named for each input: {names}")
+    if len({array.shape[:1] for array in found.values()}) > 1 or not found[names[0]].ndim:
+        raise FoldError(f"the arrays in {str(path)!r} must have one row for each sample")
+    return found
+
+
+def split(samples: dict[str, Array], size: int, *, exact: bool) -> Iterator[dict[str, Array]]:
+    """Cut into batches of `size`. Unless `exact`, even them out, so that the last is not tiny."""
+    total = len(next(iter(samples.values())))
+    number = total // size if exact else -(-total // size)
+    covered = number * size if exact else total
+    for index in range(number):
+        part = slice(index * covered // number, (index + 1) * covered // number)
+        yield {name: array[part] for name, array in samples.items()}
