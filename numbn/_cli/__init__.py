@@ -6,6 +6,7 @@ A subcommand is a module listed here, with a `SUMMARY`, `EXAMPLES`, `add_argumen
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -29,7 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
-        return arguments.run(arguments)
+        status = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as with `| head`. Python would report it again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (FoldError, ImportError, OSError, MemoryError) as error:
         print(f"numbn: {printable(_describe(error))}", file=sys.stderr)
         return 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import fold
 from ..fold._layout import KINDS
-from ..fold._plan import MISSING, VERSION, PlanLike
+from ..fold._plan import VERSION, PlanLike
 from . import _options
 from ._terminal import Progress, count, print_table, printable
 
@@ -22,12 +22,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
         help="a layer and the norm that follows it; may be repeated. Each * in NORM stands for "
         f"what the same * matched in LAYER. KIND is one of {', '.join(KINDS)}; a deconv needs it",
     )
-    _options.add_eps_and_framework(group)
-    group.add_argument(
-        "--missing",
-        choices=MISSING,
-        help="what Keras norms with three arrays lack: gamma (scale=False) or beta (center=False)",
-    )
+    _options.add_norm_settings(group)
     group.add_argument(
         "--keep-norms",
         action="store_true",

@@ -3,7 +3,7 @@
 import argparse
 
 from ..fold._frameworks import FRAMEWORKS
-from ..fold._plan import is_eps
+from ..fold._plan import MISSING, is_eps
 
 _USUAL_EPS = "usually 1e-5, but 2e-5 in Chainer and 1e-3 in Keras"
 
@@ -13,10 +13,16 @@ def add_output(parser: argparse._ActionsContainer, what: str) -> None:
     parser.add_argument("--force", action="store_true", help="overwrite an existing output")
 
 
-def add_eps_and_framework(parser: argparse._ActionsContainer) -> None:
+def add_norm_settings(parser: argparse._ActionsContainer) -> None:
+    """Add the options that say what a weights file does not."""
     parser.add_argument("--eps", type=_eps, help=f"the norms' eps: {_USUAL_EPS}")
     parser.add_argument(
         "--framework", choices=FRAMEWORKS, help="whose names and layouts (default: by the names)"
+    )
+    parser.add_argument(
+        "--missing",
+        choices=MISSING,
+        help="what Keras norms with three arrays lack: gamma (scale=False) or beta (center=False)",
     )
 
 

@@ -21,7 +21,7 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=f"a weights file: {', '.join(SUFFIXES)}")
     _options.add_output(parser, "the plan")
-    _options.add_eps_and_framework(parser)
+    _options.add_norm_settings(parser)
     parser.add_argument("--dry-run", action="store_true", help="write nothing")
     parser.add_argument("--json", action="store_true", help="print the plan in place of tables")
 
@@ -33,7 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
         check_output(output, Path(arguments.model), force=arguments.force)
     with Progress() as progress:
         progress(f"reading {arguments.model}")
-        plan = fold.suggest(arguments.model, eps=arguments.eps, framework=arguments.framework)
+        plan = fold.suggest(
+            arguments.model,
+            eps=arguments.eps,
+            framework=arguments.framework,
+            missing=arguments.missing,
+        )
     if output:
         with atomic_write(output) as draft:
             draft.write_text(plan_text(plan), encoding="utf-8")

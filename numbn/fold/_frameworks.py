@@ -81,7 +81,7 @@ def renumbering(inventory: Inventory, removed: set[str]) -> dict[str, str]:
     Keras finds a layer by its class and its count among its siblings, so no gap may remain.
     """
     siblings = defaultdict(list)
-    if inventory.framework == "keras":
+    if inventory.framework == "keras" and removed:
         for name in inventory.norms:
             if name not in removed and (match := _KERAS_NORM.fullmatch(name)):
                 siblings[match[1]].append((int(match[2] or 0), name))
@@ -90,7 +90,7 @@ def renumbering(inventory: Inventory, removed: set[str]) -> dict[str, str]:
         for stem, numbered in siblings.items()
         for count, (_, name) in enumerate(sorted(numbered))
     }
-    return {old: new for old, new in moves.items() if old != new and removed}
+    return {old: new for old, new in moves.items() if old != new}
 
 
 def split_last(name: str) -> tuple[str, str]:
@@ -176,10 +176,12 @@ def _find_keras(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[Layer | N
         elif len(set(shapes)) == 1 and len(shapes[0]) == 1:
             # Two vectors might as well be the gamma and beta of a layer norm.
             named_so = re.search(r"batch_?norm|(?<![a-z])bn", leaf)
-            if len(keys) in (3, 4) or (len(keys) == 2 and named_so):
+            if len(keys) in (3, 4) or (len(keys) > 1 and named_so):
+                keys, unknown = keys[:4], keys[4:]
                 yield Norm(
                     name=path,
                     aliases=aliases,
+                    unknown=tuple(unknown),
                     gamma=keys[0] if len(keys) == 4 else None,
                     beta=keys[1] if len(keys) == 4 else None,
                     gamma_or_beta=keys[0] if len(keys) == 3 else None,

@@ -58,6 +58,11 @@ def read_plan(plan: PlanLike) -> Plan:
         return _parse(_load(Path(plan)))
 
 
+def check_settings(**settings: Any) -> None:
+    """Check fields that are about to go into a plan."""
+    _checked(settings, _PLAN_FIELDS, required=("eps",))
+
+
 def plan_text(plan: Mapping[str, Any]) -> str:
     """Return a plan as JSON with one entry a line, which is easy to read, move and delete."""
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from ._errors import FoldError
 from ._formats import read_unfolded
-from ._frameworks import FRAMEWORKS, Arrays, Inventory, Norm, split_last, take_inventory
+from ._frameworks import Arrays, Inventory, Norm, split_last, take_inventory
 from ._kinds import Clues
 from ._matching import Directory
 from ._naming_rules import NAMING_RULES
-from ._plan import VERSION, is_eps
+from ._plan import VERSION, check_settings
 from ._weights import as_arrays
 
 _IMAGE_CHANNELS = 3
+_THREE_ARRAYS = 'set "missing" (or --missing) to "gamma" for scale=False, "beta" for center=False'
 _NOTES = [
     "These pairs are guesses from names and shapes. Check each against the model's code.",
     "A pair is right only if the layer's output goes straight into the norm, and nowhere else.",
@@ -33,16 +33,15 @@ def suggest(
     *,
     eps: float,
     framework: str | None = None,
+    missing: str | None = None,
 ) -> dict[str, Any]:
     """Return a plan for a weights file or a mapping of arrays, to be checked before it is used.
 
     Its "pairs" are those that names and widths speak for. Pairs with a reason for doubt are under
-    "unsure", and the other norms under "unpaired". This is `numbn plan`.
+    "unsure", and the other norms under "unpaired". `missing` is "gamma" or "beta", whichever the
+    Keras norms with three arrays lack. This is `numbn plan`.
     """
-    if not is_eps(eps):
-        raise FoldError(f"eps must be finite and not negative, got {eps!r}")
-    if framework not in (None, *FRAMEWORKS):
-        raise FoldError(f"unknown framework {framework!r}: choose from {', '.join(FRAMEWORKS)}")
+    check_settings(eps=eps, framework=framework, missing=missing)
     if isinstance(source, Mapping):
         arrays, labels = as_arrays(source), {}
     else:
@@ -73,7 +72,9 @@ def suggest(
             "eps": eps,
         }
         if norm.gamma_or_beta:
-            entry["missing"] = None
+            entry["missing"] = missing
+            if not missing:
+                reasons.setdefault(norm, _THREE_ARRAYS)
         if norm in reasons:
             plan["unsure"].append(entry | {"note": reasons[norm]})
         else:
@@ -143,8 +144,6 @@ def _doubt(guess: _Guess, directed: set[str]) -> str | None:
         return "the widths would also fit a norm before its layer, as in a pre-activation net"
     if guess.kind != "deconv" and (sign := guess.clues.sign_of_deconv()):
         return f"check the kind: {sign}"
-    if guess.norm.gamma_or_beta:
-        return 'set "missing" to "gamma" if the norm has scale=False, or to "beta" for center=False'
     if unknown := guess.clues.layer.unknown + guess.norm.unknown:
         return f"the array {unknown[0]!r} plays an unknown part"
     return None

@@ -165,7 +165,8 @@ def test_a_full_disk_leaves_the_old_output(numbn, suffix):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
     result = in_new_process(limit, FOLD.replace(".npz", suffix) + " --force")
     assert result.returncode == 1
-    (message,) = result.stderr.splitlines()
+    *progress, message = result.stderr.splitlines()
+    assert all(line.startswith(("reading ", "folding ", "writing ")) for line in progress)
     assert "could not be written" in message
     assert "File too large" in message
     assert (Path(f"out{suffix}").read_text(), files()) == ("old", before)

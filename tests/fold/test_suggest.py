@@ -98,3 +98,9 @@ def test_a_deconv_gets_its_groups_and_a_possible_one_is_unsure():
 
 def test_a_layer_that_two_norms_are_named_after_is_given_to_neither():
     assert suggested(state(conv1=(4, 3, 3, 3), bn1=4, norm1=4)) == []
+
+
+@pytest.mark.parametrize("setting", [{"eps": -1}, {"eps": None}, {"framework": "caffe"}])
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(fold.FoldError, match=next(iter(setting))):
+        fold.suggest(state(conv=(4, 3, 1), bn=4), **{"eps": 0} | setting)

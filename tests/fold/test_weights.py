@@ -1,5 +1,6 @@
 import copy
 import cProfile
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -189,6 +190,16 @@ def test_a_refusal_gives_its_reason(reason):
     arrays, *pairs = REFUSALS[reason]
     with pytest.raises(FoldError, match=reason):
         fold.weights(arrays, plan(*pairs))
+
+
+def test_keras_norms_that_stay_are_renumbered_even_if_they_cannot_be_folded():
+    norm = "layers/batch_normalization"
+    arrays = {"layers/dense/vars/0": np.ones((2, 2))}
+    for suffix, count in {"": 4, "_1": 7, "_2": 2}.items():
+        arrays |= {f"{norm}{suffix}/vars/{index}": np.ones(2) for index in range(count)}
+    folded, _ = fold.weights(arrays, plan(f"dense:{norm}"))
+    paths = Counter(key.partition("/vars/")[0] for key in folded)
+    assert paths == {"layers/dense": 2, norm: 7, f"{norm}_1": 2}
 
 
 def test_neighbours_in_one_buffer_are_not_tied():
