@@ -1,0 +1,57 @@
+"""PyTorch tensors. This is imported only once the user has passed one."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from .._kernels import cpu
+from .._kernels.operations import Work
+from .library import FLOATS, Array, Axes, Launch, Library, Spec, dense_strides
+
+_TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
+_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+
+
+class Torch(Library):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __str__(self) -> str:
+        return f"a PyTorch tensor on {self.device}"
+
+    def key(self, arrays: Sequence[Array | None]) -> Hashable:
+        return tuple([a if a is None else (a.shape, a.stride(), a.dtype) for a in arrays])
+
+    def spec(self, array: Array) -> Spec:
+        strides = tuple(stride * array.itemsize for stride in array.stride())
+        return Spec(tuple(array.shape), strides, _FROM_TORCH.get(array.dtype, array.dtype))
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr()
+
+    def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
+        strides = dense_strides(shape, order, 1)
+        return functools.partial(
+            torch.empty_strided, shape, strides, dtype=_TO_TORCH[dtype], device=self.device
+        )
+
+    def copy(self, target: Array, source: Array) -> None:
+        target.detach().copy_(source.detach())
+
+    def launcher(self, work: Work) -> Launch:
+        return cpu.Launcher(work, torch.Tensor.data_ptr, thread_count=torch.get_num_threads)
+
+
+@functools.cache
+def on_device(device: torch.device) -> Torch:
+    return Torch(device)
+
+
+def adopt(name: str, tensor: torch.Tensor) -> tuple[Library, Array]:
+    if tensor.layout is not torch.strided or not tensor.is_cpu:
+        raise TypeError(f"{name} is a {tensor.layout} tensor on {tensor.device}; pass a dense one")
+    if tensor.is_neg() or (tensor.data_ptr() == 0 and tensor.numel()):
+        raise TypeError(f"{name} is a tensor whose values are not in memory; pass {name}.clone()")
+    return on_device(tensor.device), tensor

@@ -1,0 +1,1 @@
+"""The mathematics of each operation, and the back ends that run it."""

@@ -1,0 +1,5 @@
+"""The CPU back end."""
+
+from .launcher import Launcher
+
+__all__ = ["Launcher"]

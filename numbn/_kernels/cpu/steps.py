@@ -1,0 +1,121 @@
+"""The work on a group of channels that lies around the loops over its data."""
+
+from typing import Any
+
+from ..formulas import where
+from .memory import get, load, load_some, moved, put, sample, store, store_some, zeros
+from .tiling import Tile, Tiling
+from .vectors import LANES, broadcast, inline, plus
+
+
+@inline
+def sample_pivots(inputs: Any, tile: Tile, pivots: Any) -> None:
+    """Where the mean is still to be found, a channel's first value stands in for it."""
+    if tile.values == 0:
+        clear(pivots, tile.channels)
+    elif tile.inner == 1:
+        for channel in range(0, tile.channels, LANES):
+            store(pivots, channel, load_some(inputs, tile.start + channel, tile.channels - channel))
+    else:
+        for channel in range(tile.channels):
+            put(pivots, channel, sample(inputs, tile.start + channel * tile.inner))
+
+
+@inline
+def given_pivots(rounded: Any, given: Any, first: int, channels: int, pivots: Any) -> None:
+    for channel in range(0, channels, LANES):
+        mean = load_some(given, first + channel, channels - channel)[0]
+        store(pivots, channel, (rounded(mean),))
+
+
+@inline
+def improve_pivots(tile: Tile, pivots: Any, sums: Any) -> bool:
+    """Move each pivot that lay over 4σ from its mean to that mean, and say whether any did.
+
+    Such a pivot costs digits of the variance. Only float64 data has none to spare.
+    """
+    improved = False
+    for channel in range(tile.channels):
+        sum_e, sum_ee = get(sums, channel)
+        far = 17.0 * sum_e * sum_e > 16.0 * tile.values * sum_ee
+        put(pivots, channel, (get(pivots, channel)[0] + where(far, sum_e / tile.values, 0.0),))
+        improved |= far
+    return improved
+
+
+@inline
+def clear(table: Any, length: int) -> None:
+    for index in range(0, length, LANES):
+        store(table, index, zeros(table))
+
+
+@inline
+def to_columns(tiling: Tiling, channels: int, table: Any, columns: Any) -> Any:
+    """A table with each channel's entry in all of its columns."""
+    if tiling.repeats * tiling.spread == 1:
+        return table
+    column = 0
+    for _ in range(tiling.repeats):
+        for channel in range(channels):
+            entry = get(table, channel)
+            for _ in range(tiling.spread):
+                put(columns, column, entry)
+                column += 1
+    return columns
+
+
+@inline
+def to_channels(tiling: Tiling, channels: int, columns: Any, table: Any) -> Any:
+    """A table with the sum of each channel's columns."""
+    if tiling.repeats * tiling.spread == 1:
+        return columns
+    clear(table, channels)
+    column = 0
+    for _ in range(tiling.repeats):
+        for channel in range(channels):
+            total = get(table, channel)
+            for _ in range(tiling.spread):
+                total = plus(total, get(columns, column))
+                column += 1
+            put(table, channel, total)
+    return table
+
+
+@inline
+def keep_sums(tile: Tile, pivots: Any, sums: Any, partial: Any) -> None:
+    count = broadcast((float(tile.values),))
+    for channel in range(0, tile.channels, LANES):
+        store(partial, channel, count + load(pivots, channel) + load(sums, channel))
+
+
+@inline
+def merge_chunks(merge: Any, channels: int, chunks: int, partials: Any, pitch: int) -> None:
+    """Merge the chunks' sums pairwise, in a fixed order, into the first chunk's."""
+    gap = 1
+    while gap < chunks:
+        chunk = 0
+        while chunk + gap < chunks:
+            left, right = moved(partials, chunk * pitch), moved(partials, (chunk + gap) * pitch)
+            for channel in range(0, channels, LANES):
+                store(left, channel, merge(load(left, channel), load(right, channel)))
+            chunk += 2 * gap
+        gap *= 2
+
+
+@inline
+def solve_group(
+    solve: Any,
+    rounded: Any,
+    settings: Any,
+    first: int,
+    channels: int,
+    sums: Any,
+    given: Any,
+    results: Any,
+    coefficients: Any,
+) -> None:
+    for channel in range(0, channels, LANES):
+        at, left = first + channel, channels - channel
+        answers, own = solve(load(sums, channel), load_some(given, at, left), settings, rounded)
+        store_some(results, at, left, answers)
+        store(coefficients, channel, own)

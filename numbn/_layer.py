@@ -1,0 +1,237 @@
+"""The layer: parameters, running statistics, and what the last call left for its gradients."""
+
+import os
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Never, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import _checks, _functional, _state
+from ._arrays import placement
+from ._arrays.library import FLOAT32, FLOAT64, FLOATS, Array
+from ._checks import ChannelAxis
+from ._results import Gradients, SecondOrderGradients, Stats
+
+if TYPE_CHECKING:
+    from .fold import ScaleShift
+
+
+class _Call(NamedTuple):
+    x: Array
+    stats: Stats | None  # None in evaluation mode
+    gy: Array | None = None
+
+
+class BatchNorm:
+    """Batch normalization with a learned scale and shift, and running statistics.
+
+    In training mode, where it starts, a call normalizes by the batch's statistics and updates the
+    running ones. In evaluation mode it normalizes by the running ones.
+
+    Args:
+        shape: The channel shape: the sizes of the axes that are kept.
+        channel_axis: Those axes of the input. By default they are the ones after the first.
+        eps: What is added to the variance under the square root.
+        decay: How much of the running statistics a batch keeps. None averages all batches evenly.
+        unbiased: Whether the running variance divides by m − 1, or by m as in Keras.
+        scale: Whether there is a `gamma`.
+        shift: Whether there is a `beta`.
+        dtype: The type of `gamma` and `beta`. The running statistics are at least float32.
+        device: Where the arrays are kept: "cpu" or "cuda".
+
+    >>> layer = BatchNorm(2)
+    >>> y = layer(np.array([[1, 10], [3, 50]], np.float32))
+    >>> layer.running_mean
+    array([0.2, 3. ], dtype=float32)
+    >>> layer.backward(np.ones_like(y)).beta
+    array([2., 2.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...],
+        *,
+        channel_axis: ChannelAxis = None,
+        eps: float = 1e-5,
+        decay: float | None = 0.9,
+        unbiased: bool = True,
+        scale: bool = True,
+        shift: bool = True,
+        dtype: DTypeLike = np.float32,
+        device: str = "cpu",
+        **refused: Never,
+    ) -> None:
+        if refused:
+            _checks.refuse_keywords("BatchNorm", refused)
+        self.shape = _checks.integers("shape", shape)
+        if any(size < 0 for size in self.shape):
+            raise ValueError(f"shape {self.shape} has a negative size")
+        if channel_axis is not None:
+            axes = _checks.integers("channel_axis", channel_axis)
+            if len(axes) != len(self.shape):
+                raise ValueError(f"channel_axis {axes} must name one axis for each of {self.shape}")
+        self.dtype = np.dtype(dtype)
+        if self.dtype not in FLOATS:
+            raise TypeError(
+                f"dtype must be float16, bfloat16, float32 or float64, not {self.dtype}"
+            )
+        self.channel_axis = channel_axis
+        self.eps = _checks.eps(eps)
+        self.decay = None if decay is None else _checks.decay(decay)
+        self.unbiased = bool(unbiased)
+        self.device = device
+        self.training = True
+        self.batches = 0  # how many the running statistics have seen
+        self._call: _Call | None = None
+
+        place = placement(device).from_numpy
+        statistics_type = FLOAT64 if self.dtype == FLOAT64 else FLOAT32
+        self.gamma: Array = place(np.ones(self.shape, self.dtype)) if scale else None
+        self.beta: Array = place(np.zeros(self.shape, self.dtype)) if shift else None
+        self.running_mean: Array = place(np.zeros(self.shape, statistics_type))
+        self.running_var: Array = place(np.ones(self.shape, statistics_type))
+
+    def __call__(self, x: Array) -> Array:
+        """Normalize x. The layer keeps x itself, not a copy, for `backward`."""
+        if not self.training:
+            y = _functional.fixed_batch_norm(x, self.gamma, self.beta, **self._fixed())
+            self._call = _Call(x, None)
+            return y
+        decay = self.batches / (self.batches + 1) if self.decay is None else self.decay
+        values = x, self.gamma, self.beta, self.running_mean, self.running_var, None
+        y, stats = _functional.normalize(
+            values, self.channel_axis, self.eps, decay, unbiased=self.unbiased
+        )
+        self.batches += 0 not in y.shape
+        self._call = _Call(x, stats)
+        return y
+
+    def backward(self, gy: Array) -> Gradients:
+        """The gradients of `sum(y * gy)` for the last call. A missing parameter's is None."""
+        x, stats, _ = self._last_call()
+        gradients: Any
+        if stats:
+            gradients = _functional.batch_norm_backward(gy, x, self.gamma, stats)
+        else:
+            gradients = _functional.fixed_batch_norm_backward(gy, x, self.gamma, **self._fixed())
+        self._call = _Call(x, stats, gy)
+        return Gradients(
+            gradients.x,
+            None if self.gamma is None else gradients.gamma,
+            None if self.beta is None else gradients.beta,
+        )
+
+    def double_backward(
+        self, ggx: Array | None, gggamma: Array | None = None, ggbeta: Array | None = None
+    ) -> SecondOrderGradients:
+        """The gradients of the last `backward`'s results, given a cotangent for each."""
+        x, stats, gy = self._last_call()
+        if gy is None:
+            raise RuntimeError("double_backward differentiates backward: call backward(gy) first")
+        gradients: Any
+        if stats:
+            gradients = _functional.batch_norm_double_backward(
+                ggx, gggamma, ggbeta, gy, x, self.gamma, stats
+            )
+        else:
+            gradients = _functional.fixed_batch_norm_double_backward(
+                ggx, gggamma, ggbeta, None, None, gy, x, self.gamma, **self._fixed()
+            )
+        ggamma2 = None if self.gamma is None else gradients.gamma
+        return SecondOrderGradients(gradients.x, ggamma2, gradients.gy)
+
+    def train(self, mode: bool = True) -> Self:
+        """Use each batch's statistics from now on, or with `mode=False` the running ones."""
+        self.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Use the running statistics from now on."""
+        return self.train(False)
+
+    def reset_running_stats(self) -> None:
+        """Go back to mean 0, variance 1 and no batches seen."""
+        self._assign({"running_mean": np.zeros(self.shape), "running_var": np.ones(self.shape)})
+        self.batches = 0
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """NumPy copies of the parameters and running statistics, the batch count, and a version."""
+        return _state.pack(self._on_host(), self.batches)
+
+    def load_state_dict(self, d: Mapping[str, Any]) -> None:
+        """Copy in a state of numbn's, PyTorch's or Chainer's: all of it, or on an error nothing."""
+        arrays, batches = _state.unpack(d, self._on_host())
+        self._assign(arrays)
+        self.batches = batches
+
+    def save(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
+        """Write `state_dict()` as an .npz file. An older file is replaced in one step."""
+        _state.write(file, self.state_dict())
+
+    def load(self, file: str | os.PathLike[str] | IO[bytes]) -> Self:
+        """`load_state_dict` from an .npz file."""
+        self.load_state_dict(_state.read(file, self.shape))
+        return self
+
+    def to_scale_shift(self) -> "ScaleShift":
+        """What the layer computes in evaluation mode, for `numbn.fold` to move into weights."""
+        from .fold import ScaleShift
+
+        arrays = map(self._on_host().get, _state.ARRAYS)
+        return ScaleShift.from_batch_norm(*arrays, eps=self.eps)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        usual = BatchNorm.__init__.__kwdefaults__ or {}
+        options = [
+            f"{name}={value if name == 'dtype' else repr(value)}"
+            for name, value in self._options().items()
+            if name in ("eps", "decay") or value != usual[name]
+        ]
+        shape = self.shape[0] if len(self.shape) == 1 else self.shape
+        return f"BatchNorm({shape}, {', '.join(options)}){'' if self.training else '.eval()'}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the versioned state and the options, and nothing of the last batch."""
+        return {
+            "shape": self.shape,
+            "options": self._options(),
+            "state": self.state_dict(),
+            "training": self.training,
+        }
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        BatchNorm.__init__(self, pickled["shape"], **pickled["options"])
+        self.load_state_dict(pickled["state"])
+        self.training = pickled["training"]
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "channel_axis": self.channel_axis,
+            "eps": self.eps,
+            "decay": self.decay,
+            "unbiased": self.unbiased,
+            "scale": self.gamma is not None,
+            "shift": self.beta is not None,
+            "dtype": self.dtype,
+            "device": self.device,
+        }
+
+    def _fixed(self) -> dict[str, Any]:
+        statistics = {"mean": self.running_mean, "var": self.running_var}
+        return statistics | {"channel_axis": self.channel_axis, "eps": self.eps}
+
+    def _last_call(self) -> _Call:
+        if self._call is None:
+            raise RuntimeError("there is nothing to differentiate: call the layer first")
+        return self._call
+
+    def _on_host(self) -> dict[str, np.ndarray]:
+        arrays = {name: getattr(self, name) for name in _state.ARRAYS}
+        fetch = placement(self.device).to_numpy
+        return {name: fetch(array) for name, array in arrays.items() if array is not None}
+
+    def _assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """In place, since an optimizer may hold the arrays."""
+        for name, values in arrays.items():
+            placement(self.device).assign(getattr(self, name), values)
