@@ -9,11 +9,12 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ._errors import FoldError
-from ._floats import Array, as_floats, multiply, rounded
+from ._floats import Array, as_floats, multiply, rounded, underflow_error
 from ._layout import Layout
 from ._scale_shift import ScaleShift
 
@@ -118,7 +119,24 @@ def scale_into_next(
     with np.errstate(all="ignore"):
         shift = rounded(norm.shift / norm.scale, weight.dtype, "shift")
         cap = rounded(6 / norm.scale, weight.dtype, "cap") if activation == "relu6" else None
+    _check_no_underflow_matters(weight, norm, shift)
     return _scaled(weight, scale, layout), shift, cap
+
+
+def _check_no_underflow_matters(weight: Array, norm: ScaleShift, shift: Array) -> None:
+    """A tiny scale leaves a huge `shift`, which magnifies what the weight loses to underflow.
+
+    That must stay below the rounding error of the old weight times the old shift.
+    """
+    largest_weight, old_shift, new_shift = (
+        float(np.abs(values).max()) for values in (weight, norm.shift, shift)
+    )
+    rounding = float(ml_dtypes.finfo(weight.dtype).eps) * largest_weight * old_shift
+    if 0 < rounding < underflow_error(weight.dtype) * new_shift:
+        raise FoldError(
+            f"the scale is too small to move without the shift: the weight would vanish in "
+            f"{weight.dtype.name}"
+        )
 
 
 def _as_weight(weight: ArrayLike) -> Array:

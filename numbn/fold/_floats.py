@@ -39,6 +39,14 @@ def rounded(values: ArrayLike, dtype: np.dtype[Any], what: str) -> Array:
     return result
 
 
+def underflow_error(dtype: np.dtype[Any]) -> float:
+    """Return the most that `rounded` loses of a number below the normal range."""
+    info = ml_dtypes.finfo(dtype)
+    return (
+        float(info.smallest_normal) if dtype == np.float32 else float(info.smallest_subnormal) / 2
+    )
+
+
 def multiply(weight: Array, scale: Array, *, out: Array) -> None:
     """Write the rounded `weight · scale` to `out`, with no float64 copy of the whole weight."""
     blocks = np.nditer(

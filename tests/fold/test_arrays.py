@@ -189,6 +189,16 @@ def test_square_weights_are_scaled_along_their_outputs(layout, shape, gamma, exp
     assert weight.squeeze().tolist() == expected
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [(np.float16, 2e-5), (np.float32, 1e-37)])
+def test_a_scale_under_which_the_weight_vanishes_does_not_leave_its_shift(dtype, scale):
+    weight, layout = np.full((1, 2), 1e-3, dtype), Layout("affine", "oi")
+    with pytest.raises(FoldError, match="the weight would vanish"):
+        fold.scale_into_next(weight, ScaleShift([scale, 1], [1, 1]), layout)
+    # A dead channel, whose shift is as small as its scale, does no harm.
+    _, shift, _ = fold.scale_into_next(weight, ScaleShift([scale, 1], [scale, 1]), layout)
+    assert_array_equal(shift, [1, 1])
+
+
 def test_the_new_bias_comes_from_the_unscaled_weight():
     weight, bias = fold.into_next(np.ones((1, 1, 1)), None, gammas(2, beta=[3]), CONV, padding=0)
     assert (weight.item(), bias.item()) == (2, 3)
