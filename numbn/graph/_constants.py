@@ -98,7 +98,7 @@ class Constants:
         x, name = (second, first) if left else (first, second)
         if name not in self:
             return None
-        constant = self.get(name, "constant")
+        constant = as_floats(self.get(name, "constant"), "constant")
         if op in ("mul", "div") and 1 < constant.size == max(constant.shape, default=0):
             node.listed_as = "vector product"
         scaling = Scaling.of_arithmetic(op, constant, self._graph.shape(x), left=left)

@@ -28,9 +28,13 @@ class GraphFile:
         self.path = path
         self.model, self.data_files = self._format.load(path)
 
+    def write(self, model: Any, output: Path, *, force: bool) -> None:
+        with self.writing(model, output, force=force):
+            pass
+
     @contextmanager
     def writing(self, model: Any, output: Path | None, *, force: bool) -> Iterator[Path]:
-        """Yield a draft of `model`. It becomes `output`, if there is one, unless the block fails."""
+        """Yield a draft of `model`. If the block succeeds, it becomes `output`, if any."""
         if output is None:
             with TemporaryDirectory(prefix="numbn-") as folder:
                 self._save(model, draft := Path(folder, self.path.name))

@@ -105,7 +105,6 @@ class Scaling:
     @classmethod
     def of_arithmetic(cls, op: Arithmetic, constant: Array, shape: Shape, *, left: bool) -> Self:
         """Read `x op constant`, or `constant op x` if `left`, for an x of this `shape`."""
-        as_floats(constant, "constant")
         axes = [axis for axis in range(-constant.ndim, 0) if constant.shape[axis] != 1]
         if len(axes) > 1 or constant.size == 0:
             raise FoldError("its constant varies along more than one axis")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from ..fold import FoldError
 from ._report import Kept
 from ._roles import Role, output_shape
@@ -47,6 +49,14 @@ class Node:
         return f"{repr(self.op)[1:-1]} {self.name!r}"
 
 
+# What reading a node raises if its inputs, attributes or data are not as its format says.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def malformed(node: Node) -> FoldError:
+    return FoldError(f"the graph is corrupt: {node} is malformed")
+
+
 class Reading(NamedTuple):
     """An adapter's verdict on a node."""
 
@@ -77,6 +87,8 @@ class Graph:
         self.uses = Counter(name for node in nodes for name in node.reads)
         self.out_of_reach: list[Kept] = []  # the norms inside subgraphs and functions
         self.taken_names = {*self.values, *(node.name for node in nodes)}
+        if not all(isinstance(name, str) for name in self.taken_names):  # protobuf gives bytes
+            raise FoldError("the graph is corrupt: it has names that are not text")
         self._attempts: Counter[str] = Counter()
         self._renamed: dict[str, str] = {}
 
@@ -95,7 +107,9 @@ class Graph:
     def classify(self, node: Node, read: Callable[[Node], Reading | None]) -> None:
         """Give `node` the role that `read` finds. A FoldError from it is the node's obstacle."""
         try:
-            if (reading := read(node)) is None:
+            with np.errstate(all="ignore"):  # what is not finite is refused
+                reading = read(node)
+            if reading is None:
                 return
             if any(self.uses[name] for name in node.writes[1:]):
                 raise FoldError("more than its first output is used")
@@ -104,8 +118,8 @@ class Graph:
             shape = output_shape(reading.role, [value.shape for value in inputs])
         except FoldError as refusal:
             node.obstacle = str(refusal)
-        except (LookupError, TypeError, ValueError) as error:
-            raise FoldError(f"the graph is corrupt: {node} is malformed") from error
+        except MALFORMED as error:
+            raise malformed(node) from error
         else:
             node.role, node.parameters = reading.role, list(reading.parameters)
             node.inputs, node.output = inputs, output

@@ -6,7 +6,7 @@ from itertools import permutations
 from ...fold import FoldError
 from .._constants import Constants
 from .._training import StoredNorm
-from .._view import Graph, Node
+from .._view import MALFORMED, Graph, Node, malformed
 from . import protos
 from .constants import IDENTITIES, operation
 from .protos import GraphDef, attribute
@@ -27,8 +27,8 @@ def stored_norms(model: GraphDef) -> tuple[Graph, list[StoredNorm]]:
                 norms.append(norm)
         except FoldError as refusal:
             raise FoldError(f"{node} cannot be converted, as {refusal}") from None
-        except (LookupError, TypeError, ValueError) as error:
-            raise FoldError(f"the graph is corrupt: {node} is malformed") from error
+        except MALFORMED as error:
+            raise malformed(node) from error
     return graph, norms
 
 

@@ -214,7 +214,8 @@ class _Reader:
         return Scaling.of_norm(norm, protos.channel_axis(node.source), self.graph.shape(x))
 
     def _bias_add(self, node: Node) -> Scaling:
-        bias, shape = self.constants.get(node.reads[1], "bias"), self.graph.shape(node.reads[0])
+        bias = as_floats(self.constants.get(node.reads[1], "bias"), "bias")
+        shape = self.graph.shape(node.reads[0])
         # Here "NCHW" means axis 1, whatever the rank. The bias never broadcasts its input.
         axis = -1 if protos.channel_axis(node.source) == -1 else from_end(1, shape)
         shape = with_length(shape or (None,), axis, length(shape, axis) or bias.size)

@@ -11,7 +11,7 @@ from itertools import zip_longest
 from .._constants import Constants
 from .._roles import Layer
 from .._shapes import Shape, refined
-from .._view import Graph, Node
+from .._view import MALFORMED, Graph, Node
 from . import protos
 from .protos import attribute
 
@@ -34,7 +34,7 @@ class Shapes:
     def infer(self, node: Node) -> None:
         """Add what is known to the shape of the first output. The inputs have had their turn."""
         value = self._graph.values[node.writes[0]]
-        with suppress(LookupError, TypeError, ValueError):  # unknown lengths end up here
+        with suppress(*MALFORMED):  # unknown lengths end up here
             value.shape = refined(value.shape, self._shape(node))
         if "_output_shapes" in node.source.attr:
             for recorded in node.source.attr["_output_shapes"].list.shape[:1]:

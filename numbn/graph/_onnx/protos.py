@@ -49,13 +49,17 @@ def dtype_of(element_type: int) -> np.dtype[Any]:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
 
 
+def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for entry in node.attribute:
+        yield from [entry.g] if entry.HasField("g") else entry.graphs
+
+
 def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
     """Yield the graphs inside `nodes`, at any depth. Protobuf bounds that depth."""
     for node in nodes:
-        for entry in node.attribute:
-            for graph in [entry.g] if entry.HasField("g") else entry.graphs:
-                yield graph
-                yield from subgraphs(graph.node)
+        for graph in bodies(node):
+            yield graph
+            yield from subgraphs(graph.node)
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -72,12 +76,17 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def names_defined(graph: onnx.GraphProto) -> Iterator[str]:
     yield from (value.name for value in graph.input)
     yield from (tensor.name for tensor in graph.initializer)
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
     yield from (name for node in graph.node for name in node.output)
 
 
-def names_read(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (name for node in graph.node for name in node.input)
-    yield from (value.name for value in graph.output)
+def captures(graphs: Iterable[onnx.GraphProto]) -> Iterator[str]:
+    """Yield the names that `graphs` take from the graph around them."""
+    for graph in graphs:
+        local = {"", *names_defined(graph)}
+        read = [name for node in graph.node for name in (*node.input, *captures(bodies(node)))]
+        read += [value.name for value in graph.output]
+        yield from (name for name in read if name not in local)
 
 
 def drop(entries: Any, unwanted: Callable[[str], bool]) -> None:

@@ -24,7 +24,7 @@ from .._roles import (
 )
 from .._shapes import Shape, from_end
 from .._training import StoredNorm
-from .._view import Graph, Node, Reading
+from .._view import Graph, Node, Reading, malformed
 from . import protos, shapes
 from .constants import operation
 from .protos import attribute, optional_input
@@ -53,7 +53,7 @@ def stored_norms(model: onnx.ModelProto) -> tuple[Graph, list[StoredNorm]]:
         if node.op != "BatchNormalization" or _is_training(node):
             continue
         if len(node.reads) != 5 or not node.writes:
-            raise FoldError(f"the graph is corrupt: {node} is malformed")
+            raise malformed(node)
         x, gamma, beta, mean, var = node.reads
         if not (parameter_type := types.get(gamma) or types.get(x)):
             raise FoldError(f"{node} cannot be converted: the types of its inputs are unknown")
@@ -76,40 +76,18 @@ def connect(model: onnx.ModelProto) -> Graph:
     """Return the model's nodes and values, with no roles yet."""
     protos.opset(model)
     main = model.graph
-    inputs = {info.name for info in main.input}
-    variables = set() if protos.lists_initializers_as_inputs(model) else set(inputs)
+    stored = list(_initializers(model))
+    inputs = {info.name for info in main.input} - {node.name for node in stored}
+    graph = Graph([*stored, *map(_node, main.node)], inputs)
+
+    for source in main.node:
+        for name in protos.captures(protos.bodies(source)):
+            graph.values[name].pinned = "is used by a subgraph"
     training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
-    for info in model.training_info:
-        variables.update(e.key for e in (*info.initialization_binding, *info.update_binding))
-
-    nodes = [
-        Node(
-            t.name,
-            "input with a default" if t.name in variables else "initializer",
-            t,
-            [],
-            [t.name],
-        )
-        for t in main.initializer
-    ]
-    for sparse in main.sparse_initializer:
-        name = sparse.values.name
-        nodes.append(Node(name, "sparse initializer", sparse, [], [name]))
-    inputs.difference_update(node.name for node in nodes)
-    outer = {*inputs, *(node.name for node in nodes), *protos.names_defined(main)} - {""}
-
-    def captures(graphs: Iterable[onnx.GraphProto]) -> list[str]:
-        return [name for g in graphs for name in protos.names_read(g) if name in outer]
-
-    nodes += [_node(source, captures(protos.subgraphs([source]))) for source in main.node]
-    graph = Graph(nodes, inputs)
+    for name in (*(info.name for info in main.output), *protos.captures(training)):
+        graph.keep_output(name)
 
     inner = list(protos.subgraphs(main.node))
-    training += protos.subgraphs(node for g in list(training) for node in g.node)
-    for name in captures(inner):
-        graph.values[name].pinned = "is used by a subgraph"
-    for name in (*(info.name for info in main.output), *captures(training)):
-        graph.keep_output(name)
     graph.taken_names.update(name for g in inner + training for name in protos.names_defined(g))
     graph.out_of_reach += _norms_inside(inner, "a subgraph")
     for function in model.functions:
@@ -118,13 +96,27 @@ def connect(model: onnx.ModelProto) -> Graph:
     return graph
 
 
-def _node(source: onnx.NodeProto, captures: list[str]) -> Node:
+def _initializers(model: onnx.ModelProto) -> Iterator[Node]:
+    """Yield each initializer as a node, so that it is evaluated and removed like any constant."""
+    variables: set[str] = set()
+    if not protos.lists_initializers_as_inputs(model):
+        variables.update(info.name for info in model.graph.input)
+    for info in model.training_info:
+        variables.update(e.key for e in (*info.initialization_binding, *info.update_binding))
+    for tensor in model.graph.initializer:
+        op = "input with a default" if tensor.name in variables else "initializer"
+        yield Node(tensor.name, op, tensor, [], [tensor.name])
+    for sparse in model.graph.sparse_initializer:
+        yield Node(sparse.values.name, "sparse initializer", sparse, [], [sparse.values.name])
+
+
+def _node(source: onnx.NodeProto) -> Node:
     op, writes = protos.op_of(source), list(filter(None, source.output))
     return Node(
-        source.name or "".join(writes[:1]),
+        source.name or next(iter(writes), ""),
         op,
         source,
-        [*filter(None, source.input), *captures],
+        [*filter(None, source.input), *protos.captures(protos.bodies(source))],
         writes,
         reads_shapes_only=op in ("Shape", "Size"),
     )
@@ -136,7 +128,7 @@ def _norms_inside(
     for body in bodies:
         for source in body.node:
             if protos.op_of(source) == "BatchNormalization":
-                yield Kept(_node(source, []).name, f"it is inside {place}")
+                yield Kept(_node(source).name, f"it is inside {place}")
 
 
 def _is_training(node: Node) -> bool:

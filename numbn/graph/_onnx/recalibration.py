@@ -1,37 +1,27 @@
 """Measuring the statistics of a model's norms again, on new data."""
 
 import tempfile
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
+from onnx import helper
+
+import numbn  # its names load on first use, so folding does not import Numba
 
 from ...fold import FoldError
 from ...fold._floats import Array, rounded
-from .._training import Estimate, write_training
+from .._training import StoredNorm, write_training
 from . import files, protos
 from .read import stored_norms
 from .runtime import Session, required_inputs
 from .write import Writer
 
-
-@dataclass
-class _Pool:
-    """The mean and the biased variance of all batches so far."""
-
-    count: int = 0
-    mean: Any = 0.0
-    var: Any = 0.0
-
-    def add(self, count: int, mean: Array, var: Array) -> None:
-        self.count += count
-        share, step = count / self.count, mean.astype(np.float64) - self.mean
-        self.mean = self.mean + share * step
-        self.var = (1 - share) * (self.var + share * step**2) + share * var.astype(np.float64)
+# By the names of a mean and a variance. Norms that read the same two are one layer, used again.
+_Statistics: TypeAlias = dict[tuple[str, str], "numbn.Moments"]
 
 
 def recalibrate(
@@ -41,33 +31,48 @@ def recalibrate(
         raise TypeError("batches must be an iterable of mappings: put a single one in a list")
     if any(map(onnx.external_data_helper.uses_external_data, protos.tensors(model))):
         raise FoldError("the model's external data was not loaded")
+    pooled: _Statistics = {}
+    for norm, moments in _measure(model, batches):
+        key = norm.mean, norm.var
+        pooled[key] = pooled[key].merge(moments) if key in pooled else moments
+    if not pooled:
+        raise FoldError("there is no data to recalibrate on")
+    return _with_statistics(model, pooled)
+
+
+def _measure(
+    model: onnx.ModelProto, batches: Iterable[Mapping[str, ArrayLike]]
+) -> Iterator[tuple[StoredNorm, "numbn.Moments"]]:
+    """Run the training graph, and yield what each norm sees of each batch."""
     graph, norms = stored_norms(model)
     training, estimates = write_training(graph, norms, model, Writer, None)
     if not estimates:
         raise FoldError("the model has no inference norm to recalibrate")
-
-    # Norms that read the same mean and variance are one layer, used more than once.
-    pools = {(norm.mean, norm.var): _Pool() for norm in norms}
     outputs = []
     for estimate in estimates:
-        size = graph.fresh_name(f"{estimate.mean}/size")
-        training.graph.node.append(onnx.helper.make_node("Size", [estimate.norm.x], [size]))
+        name = graph.fresh_name(f"{estimate.mean}/size")
+        training.graph.node.append(helper.make_node("Size", [estimate.norm.x], [name]))
         training.graph.output.append(
-            onnx.helper.make_tensor_value_info(size, onnx.TensorProto.INT64, [])
+            helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [])
         )
-        outputs += [size, estimate.mean, estimate.var]
+        outputs += [name, estimate.mean, estimate.var]
 
     with tempfile.TemporaryDirectory(prefix="numbn-") as folder:
         files.save(training, path := Path(folder, "training.onnx"))
         session = Session(path, "the model")
         for number, batch in enumerate(batches, 1):
-            if inputs := _inputs(model, batch, number):
-                results = iter(session.run(inputs, outputs))
-                for estimate, *found in zip(estimates, results, results, results, strict=True):
-                    _add(pools, estimate, *found, number=number)
-    if not all(pool.count for pool in pools.values()):
-        raise FoldError("there is no data to recalibrate on")
-    return _with_statistics(model, pools)
+            if (inputs := _inputs(model, batch, number)) is None:
+                continue
+            results = iter(session.run(inputs, outputs))
+            for norm, size, mean, var in zip(norms, results, results, results, strict=True):
+                if not np.isfinite([mean, var]).all():
+                    raise FoldError(
+                        f"batch {number} gives {norm.node} statistics that are not finite"
+                    )
+                yield (
+                    norm,
+                    numbn.Moments(int(size) // mean.size, mean.astype(float), var.astype(float)),
+                )
 
 
 def _inputs(
@@ -92,24 +97,7 @@ def _inputs(
     return inputs if any(array.size for array in inputs.values()) else None
 
 
-def _add(
-    pools: dict[tuple[str, str], _Pool],
-    estimate: Estimate,
-    size: Array,
-    mean: Array,
-    var: Array,
-    *,
-    number: int,
-) -> None:
-    norm = estimate.norm
-    if not (np.isfinite(mean).all() and np.isfinite(var).all()):
-        raise FoldError(f"batch {number} gives {norm.node} statistics that are not finite")
-    pools[norm.mean, norm.var].add(int(size) // mean.size, mean, var)
-
-
-def _with_statistics(
-    model: onnx.ModelProto, pools: dict[tuple[str, str], _Pool]
-) -> onnx.ModelProto:
+def _with_statistics(model: onnx.ModelProto, pooled: _Statistics) -> onnx.ModelProto:
     """Store each statistic under its old name, or under a new one if something else reads that."""
     graph, norms = stored_norms(model)
     for norm in norms:
@@ -122,7 +110,7 @@ def _with_statistics(
         if (key := (norm.mean, norm.var)) in names:
             continue
         names[key] = []
-        for old, values in zip(key, (pools[key].mean, pools[key].var), strict=True):
+        for old, values in zip(key, (pooled[key].mean, pooled[key].var), strict=True):
             if (producer := graph.values[old].producer) is None:
                 raise FoldError(f"{norm.node} stores no statistics: {old!r} is a graph input")
             name = old if producer.removed and old not in claimed else graph.fresh_name(old)

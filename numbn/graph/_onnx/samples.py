@@ -1,6 +1,6 @@
 """Batches for recalibration, from NumPy's files."""
 
-from collections.abc import Iterator
+import math
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -38,11 +38,14 @@ def load(path: Path, model: onnx.ModelProto) -> dict[str, Array]:
     return found
 
 
-def split(samples: dict[str, Array], size: int, *, exact: bool) -> Iterator[dict[str, Array]]:
+def number_in(samples: dict[str, Array]) -> int:
+    return len(next(iter(samples.values())))
+
+
+def split(samples: dict[str, Array], size: int, *, exact: bool) -> list[dict[str, Array]]:
     """Cut into batches of `size`. Unless `exact`, even them out, so that the last is not tiny."""
-    total = len(next(iter(samples.values())))
-    number = total // size if exact else -(-total // size)
-    covered = number * size if exact else total
-    for index in range(number):
-        part = slice(index * covered // number, (index + 1) * covered // number)
-        yield {name: array[part] for name, array in samples.items()}
+    total = number_in(samples)
+    covered = total - total % size if exact else total
+    number = math.ceil(covered / size)
+    parts = (slice(i * covered // number, (i + 1) * covered // number) for i in range(number))
+    return [{name: array[part] for name, array in samples.items()} for part in parts]

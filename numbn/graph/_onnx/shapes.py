@@ -10,13 +10,18 @@ from .._view import Graph
 from .protos import attribute, lists_initializers_as_inputs
 
 _SMALL = 64  # elements. Inference reads the contents only of tensors that hold shapes or axes.
+_FAILURES = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    EncodeError,
+    ValueError,
+)
 
 
 def infer(model: onnx.ModelProto, graph: Graph) -> dict[str, int]:
     """Set the shapes of the graph's values, and return their element types."""
     outline = _outline(model, graph)
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, EncodeError):
-        # Without shapes fewer norms fold, and none wrongly.
+    with suppress(*_FAILURES):  # without shapes fewer norms fold, and none wrongly
         outline = onnx.shape_inference.infer_shapes(outline, data_prop=True)
 
     types = {tensor.name: tensor.data_type for tensor in outline.graph.initializer}

@@ -1,0 +1,145 @@
+"""Folding never changes what a graph computes, and folding again changes nothing."""
+
+import math
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from .onnx_models import Net, checked_fold
+
+
+class RandomNet(Net):
+    """Grows by random steps. Lengths are few and small, so that axes are easy to confuse."""
+
+    def __init__(self, seed):
+        super().__init__(seed=seed)
+        self.shapes = {self.input(2, 2, 3, 3): (2, 2, 3, 3)}
+        self.weights = {}
+
+    def choose(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def grow(self):
+        names = list(self.shapes)
+        x = names[-1] if self.rng.random() < 0.85 else self.choose(*names)
+        steps = [self.layer, self.any_norm, self.arithmetic] * 2
+        step = self.choose(*steps, self.clamp, self.concat, self.rearrange, self.residual)
+        y, shape = step(x, self.shapes[x])
+        if math.prod(shape) <= 2000:
+            self.shapes[y] = shape
+
+    def weight(self, *shape):
+        if shape not in self.weights or self.rng.random() < 0.5:
+            self.weights[shape] = self.constant(self.rng.standard_normal(shape) / 2)
+        return self.weights[shape]
+
+    def factors(self, *shape):
+        signs = self.choose([1], [1], [1, -1], [1, -1, 0])
+        return self.rng.uniform(0.5, 1.5, shape) * self.rng.choice(signs, shape)
+
+    def layer(self, x, shape):
+        width = self.choose(1, 2, 3, 4)
+        if len(shape) == 2 and self.choose(True, False):
+            a, b = self.choose(0, 1), self.choose(0, 1)
+            rows, inner = shape[::-1] if a else shape
+            weight = self.weight(*((width, inner) if b else (inner, width)))
+            bias = self.weight(*self.choose((), (width,), (rows, 1), (rows, width)))
+            return self.op("Gemm", x, weight, bias, transA=a, transB=b, alpha=0.5), (rows, width)
+        if len(shape) != 4 or self.rng.random() < 0.15:
+            return self.op("MatMul", x, self.weight(shape[-1], width)), (*shape[:-1], width)
+
+        batch, channels, *sizes = shape
+        group, pad = self.choose(1, channels), self.choose(0, 0, 1)
+        kernel = self.choose(1, min(2, *sizes))
+        bias = self.choose([], [self.weight(group * width)])
+        if self.rng.random() < 0.7:
+            op, weight = "Conv", self.weight(group * width, channels // group, kernel, kernel)
+            sizes = [size + 2 * pad - kernel + 1 for size in sizes]
+        else:
+            op, weight = "ConvTranspose", self.weight(channels, width, kernel, kernel)
+            pad = min(pad, kernel - 1)
+            sizes = [size - 2 * pad + kernel - 1 for size in sizes]
+        y = self.op(op, x, weight, *bias, group=group, pads=[pad] * 4)
+        return y, (batch, group * width, *sizes)
+
+    def any_norm(self, x, shape):
+        n = shape[1]
+        parameters = self.factors(n), self.weight(n), self.weight(n), self.rng.uniform(0.5, 2, n)
+        return self.op("BatchNormalization", x, *parameters), shape
+
+    def arithmetic(self, x, shape):
+        sizes = [1] * len(shape)
+        for axis in self.choose([], [1], [1], [-1], [0], [-2], [1, -1]):
+            sizes[axis] = shape[axis] if shape[axis] > 1 else self.choose(1, 2)
+        while sizes and sizes[0] == 1 and self.choose(True, False):
+            del sizes[0]
+        op = self.choose("Add", "Sub", "Mul", "Div")
+        constant = self.rng.uniform(1, 2, sizes) if op == "Div" else self.factors(*sizes)
+        operands = (x, constant) if op == "Div" else self.choose((x, constant), (constant, x))
+        return self.op(op, *operands), np.broadcast_shapes(shape, tuple(sizes))
+
+    def clamp(self, x, shape):
+        limits = self.choose(None, (0, 1), (0, 6), (-1, 1))
+        return self.op("Clip", x, *limits) if limits else self.op("Relu", x), shape
+
+    def concat(self, x, shape):
+        axis = self.choose(1, 1, *range(len(shape)))
+        candidates = [self.layer(name, self.shapes[name]) for name in list(self.shapes)[-3:]]
+        parts = [(x, shape)] + [
+            (name, other)
+            for name, other in [*candidates, self.choose(*self.shapes.items())]
+            if len(other) == len(shape) and np.delete(np.equal(other, shape), axis).all()
+        ]
+        size = sum(other[axis] for _, other in parts)
+        y = self.op("Concat", *(name for name, _ in parts), axis=axis)
+        return y, (*shape[:axis], size, *shape[axis + 1 :])
+
+    def rearrange(self, x, shape):
+        order = self.rng.permutation(len(shape)).tolist()
+        shuffled = tuple(shape[axis] for axis in order)
+        match self.choose("Identity", "Transpose", "Flatten", "Reshape"):
+            case "Identity":
+                return self.op("Identity", x), shape
+            case "Transpose":
+                return self.op("Transpose", x, perm=order), shuffled
+            case "Flatten":
+                return self.op("Flatten", x), (shape[0], math.prod(shape[1:]))
+        target = self.choose(shuffled, (*shape, 1, 1)[:4], (math.prod(shape[:-1]), shape[-1]))
+        return self.reshape(x, *target), target
+
+    def residual(self, x, shape):
+        others = [name for name, other in self.shapes.items() if other == shape]
+        return self.op("Add", x, self.choose(*others)), shape
+
+    def finished(self):
+        """Return the model, less the steps that led nowhere."""
+        names = list(self.shapes)[1:]
+        outputs = [name for name in names if name == names[-1] or self.rng.random() < 0.08]
+        needed, live = set(outputs), []
+        for node in reversed(self.nodes):
+            if node.output[0] in needed:
+                needed.update(node.input)
+                live.append(node)
+        self.nodes = live[::-1]
+        return self.model(*outputs)
+
+
+def random_model(seed, steps):
+    net = RandomNet(seed)
+    while len(net.shapes) <= steps:
+        net.grow()
+    return net.finished()
+
+
+@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32), steps=st.integers(2, 16), partial=st.booleans())
+def test_folding_keeps_the_outputs_and_reaches_a_fixed_point(seed, steps, partial):
+    checked_fold(random_model(seed, steps), partial=partial)
+
+
+def test_the_random_graphs_have_norms_that_fold_and_norms_that_stay():
+    reports = [checked_fold(random_model(seed, 12), partial=True)[1] for seed in range(40)]
+    assert sum(len(report.folded) for report in reports) >= 30
+    assert sum(len(report.kept) for report in reports) >= 30
+    assert any(entry.partial for report in reports for entry in report.folded)
