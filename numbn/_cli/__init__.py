@@ -11,16 +11,18 @@ import sys
 from collections.abc import Sequence
 
 from ..fold import FoldError
-from . import _fold, _plan
+from . import _fold, _plan, _recalibrate
 from ._terminal import printable
 
 __all__ = ["main"]
 
-_COMMANDS = {"plan": _plan, "fold": _fold}
+_COMMANDS = {"plan": _plan, "fold": _fold, "recalibrate": _recalibrate}
 _EPILOG = """\
 examples:
   numbn plan model.safetensors --eps 1e-5 -o plan.json
   numbn fold model.safetensors -o folded.safetensors --plan plan.json
+  numbn fold model.onnx -o folded.onnx --verify
+  numbn recalibrate model.onnx -o recalibrated.onnx --data images.npy
 
 exit status: 0 done, 1 refused, 2 wrong usage"""
 

@@ -1,25 +1,36 @@
 """`numbn fold`: the options that every kind of model shares."""
 
 import argparse
+from pathlib import Path
 
 from ..fold._formats import SUFFIXES
-from . import _fold_weights, _options
+from ..graph._files import FORMATS
+from . import _fold_graph, _fold_weights, _options
 
 SUMMARY = "fold batch norms into the layers beside them, and write a new file"
 EXAMPLES = """\
 examples:
+  numbn fold model.onnx -o folded.onnx --verify
+  numbn fold frozen.pb -o folded.pb --outputs logits
   numbn fold model.safetensors -o folded.safetensors --plan plan.json
   numbn fold model.pth -o folded.pth --eps 1e-5 --keep-norms \\
         --pair '*conv*:*bn*' --pair '*downsample.0:*downsample.1'
   numbn fold model.npz -o folded.npz --eps 2e-5 --pair conv1:bn1 --pair deconv2:bn2:deconv:2"""
 
+_KINDS = {"graphs": _fold_graph, "weights files": _fold_weights}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=f"a weights file: {', '.join(SUFFIXES)}")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help=f"a graph ({', '.join(FORMATS)}) or a weights file ({', '.join(SUFFIXES)})",
+    )
     _options.add_output(parser, "the folded model, in the same format")
     parser.add_argument("--dry-run", action="store_true", help="fold and report, but write nothing")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    _fold_weights.add_arguments(parser.add_argument_group("weights files"))
+    for title, kind in _KINDS.items():
+        kind.add_arguments(parser.add_argument_group(title))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -27,4 +38,10 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.output = None
     elif not arguments.output:
         arguments.parser.error("name the output with -o, or use --dry-run")
-    return _fold_weights.run(arguments)
+    suffix = Path(arguments.model).suffix.lower()
+    chosen = _fold_graph if suffix in FORMATS else _fold_weights
+    for title, kind in _KINDS.items():
+        for option in () if kind is chosen else kind.OPTIONS:
+            if getattr(arguments, option) is not arguments.parser.get_default(option):
+                arguments.parser.error(f"--{option.replace('_', '-')} is for {title}")
+    return chosen.run(arguments)

@@ -9,6 +9,7 @@ from ..fold._plan import VERSION, PlanLike
 from . import _options
 from ._terminal import Progress, count, print_table, printable
 
+OPTIONS = ("plan", "pair", "eps", "framework", "missing", "keep_norms")
 _PAIR = "LAYER:NORM[:KIND[:GROUPS]]"
 
 

@@ -23,7 +23,10 @@ SUFFIXES = tuple(_FORMATS)
 
 def format_of(path: Path) -> type[Checkpoint]:
     if path.suffix.lower() not in _FORMATS:
-        raise FoldError(f"{path}: unknown format; a weights file ends in {', '.join(SUFFIXES)}")
+        raise FoldError(
+            f"{path}: unknown format; a weights file ends in {', '.join(SUFFIXES)}. "
+            "`numbn fold` also takes .onnx and .pb graphs, which need no plan"
+        )
     return _FORMATS[path.suffix.lower()]
 
 
