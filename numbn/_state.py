@@ -105,7 +105,8 @@ def read(file: str | os.PathLike[str] | IO[bytes], shape: tuple[int, ...]) -> di
     most = (len(ARRAYS) + 2) * (16 * math.prod(shape) + (1 << 16))
     try:
         with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:  # type: ignore[arg-type]
-            if sum(entry.file_size for entry in archive.zip.infolist()) > most:  # type: ignore[union-attr]
+            assert archive.zip
+            if sum(entry.file_size for entry in archive.zip.infolist()) > most:
                 raise ValueError(f"it holds far more than one layer of shape {shape}")
             return dict(archive)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:

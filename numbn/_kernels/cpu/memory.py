@@ -179,12 +179,13 @@ class Parameters(Memory):
         super().__init__(f"Parameters({size})")
 
     def load(self, builder: Builder, words: list[Value], index: Value, count: Value) -> Any:
-        def read(builder: Builder, kind: str | float, *place: Value) -> Value:
+        def read(
+            builder: Builder, kind: str | float, address: Value, index: Value, count: Value
+        ) -> Value:
             if isinstance(kind, float):
                 return splat(builder, FLOAT64(kind))
-            *start, count = place
-            emit = lambda lanes: [_read(builder, ELEMENTS[kind], *start, lanes)]  # noqa: E731
-            return convert(builder, _whole_or_part(builder, count, emit)[0], FLOAT64)
+            (vector,) = Streams(kind, (True,)).load(builder, [address], index, count)
+            return convert(builder, vector, FLOAT64)
 
         return [
             self._by_kind(builder, read, lanes_of(FLOAT64), kind, address, index, count)
@@ -194,11 +195,16 @@ class Parameters(Memory):
     def store(
         self, builder: Builder, words: list[Value], index: Value, count: Value, values: list[Value]
     ) -> None:
-        def write(builder: Builder, kind: str | float, *place: Value) -> None:
+        def write(
+            builder: Builder,
+            kind: str | float,
+            address: Value,
+            index: Value,
+            count: Value,
+            value: Value,
+        ) -> None:
             if isinstance(kind, str):
-                *start, count, value = place
-                emit = lambda lanes: _write(builder, ELEMENTS[kind], *start, lanes, value)  # noqa: E731
-                _whole_or_part(builder, count, emit)
+                Streams(kind, (True,)).store(builder, [address], index, count, [value])
 
         for address, kind, value in zip(words, words[self.size :], values, strict=False):
             self._by_kind(builder, write, _VOID, kind, address, index, count, value)

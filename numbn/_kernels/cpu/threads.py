@@ -21,7 +21,7 @@ GRAIN = 1 << 16
 _WORKQUEUE_GRAIN = 1 << 20  # its launches cost 25 times as much
 
 # What numba.get_num_threads and set_num_threads call. Code that uses those cannot be cached.
-_get_team = types.ExternalFunction("get_num_threads", types.intc())
+_get_team = types.ExternalFunction("get_num_threads", types.intp())
 _set_team = types.ExternalFunction("set_num_threads", types.void(types.intc))
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks: asv suites, and `python -m benchmarks.compare` for the table against the peers."""
