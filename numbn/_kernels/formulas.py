@@ -20,6 +20,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import types
 from numba.extending import overload, register_jitable
 
@@ -48,6 +49,16 @@ def _where_on_numbers(condition: Any, chosen: Any, otherwise: Any) -> Any:
     return where if isinstance(condition, types.Boolean) else None
 
 
+def sqrt(value: Real) -> Real:
+    """In the CUDA simulator this runs as Python, where `math.sqrt` would raise and not give NaN."""
+    return np.sqrt(value)
+
+
+@overload(sqrt, strict=False, jit_options={"forceinline": True})
+def _compiled_sqrt(value: Any) -> Any:
+    return lambda value: math.sqrt(value)
+
+
 @formula
 def average(total: Real, m: Real) -> Real:
     """total / m, and 0 for an empty batch. The addend is too small to change any other m."""
@@ -56,7 +67,7 @@ def average(total: Real, m: Real) -> Real:
 
 @formula
 def inverse_std(var: Real, eps: float) -> Real:
-    return 1.0 / math.sqrt(var + eps)
+    return 1.0 / sqrt(var + eps)
 
 
 @formula
