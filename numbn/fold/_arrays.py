@@ -41,11 +41,18 @@ def into_previous(
     bias = _as_bias(bias, outputs, weight)
     scale, shift = _per_output(norm.scale, outputs), _per_output(norm.shift, outputs)
 
-    groups = len(layout._by_group(weight))
+    taps = layout._by_group(weight)
+    if weight.dtype.type is np.float16:
+        largest = _largest(taps, channel_axis=1).ravel()
+        input_size: Array | float = 1.0
+        if norm._input_size is not None:  # that of the layer's outputs: divide the weights out
+            input_size = _per_output(norm._input_size, outputs) / np.where(largest, largest, np.inf)
+        _check_float16_keeps(largest * np.abs(scale), input_size)
+
     with np.errstate(all="ignore"):  # rounding refuses an overflow
         new_bias = scale * bias.astype(np.float64).ravel() + shift
     return (
-        _scaled(weight, scale.reshape(groups, -1, 1), layout),
+        _scaled(weight, scale.reshape(len(taps), -1, 1), layout),
         rounded(new_bias.reshape(bias.shape), bias.dtype, "bias"),
     )
 
@@ -75,7 +82,6 @@ def into_next(
     weight = _as_weight(weight)
     bias = _as_bias(bias, layout._output_shape(weight), weight)
     taps = _by_input(weight, norm, layout)
-    scale = _per_input(norm.scale, taps, layout, flatten)
     shift = _per_input(norm.shift, taps, layout, flatten)
     if layout.kind != "affine":
         _check_same_taps_everywhere(layout.kind, taps.shape[3:], padding, stride, dilation)
@@ -83,7 +89,7 @@ def into_next(
     with np.errstate(all="ignore"):
         response = np.einsum(taps, range(taps.ndim), shift[:, 0], [0, 2], [0, 1], dtype=np.float64)
         new_bias = response.reshape(bias.shape) + bias.astype(np.float64)
-    return _scaled(weight, scale, layout), rounded(new_bias, bias.dtype, "bias")
+    return _inputs_scaled(weight, norm, layout, flatten), rounded(new_bias, bias.dtype, "bias")
 
 
 def scale_into_next(
@@ -104,7 +110,7 @@ def scale_into_next(
     if activation not in _ACTIVATIONS:
         raise FoldError(f"activation must be None, 'relu' or 'relu6', got {activation!r}")
     weight = _as_weight(weight)
-    scale = _per_input(norm.scale, _by_input(weight, norm, layout), layout, flatten)
+    new_weight = _inputs_scaled(weight, norm, layout, flatten)
     if count := np.count_nonzero(norm.scale == 0):
         raise FoldError(
             f"the scale is zero in {count} of {norm.scale.size} channels, so it cannot move "
@@ -119,11 +125,27 @@ def scale_into_next(
     with np.errstate(all="ignore"):
         shift = rounded(norm.shift / norm.scale, weight.dtype, "shift")
         cap = rounded(6 / norm.scale, weight.dtype, "cap") if activation == "relu6" else None
-    _check_no_underflow_matters(weight, norm, shift)
-    return _scaled(weight, scale, layout), shift, cap
+    _check_shift_magnifies_no_underflow(weight, norm, shift)
+    return new_weight, shift, cap
 
 
-def _check_no_underflow_matters(weight: Array, norm: ScaleShift, shift: Array) -> None:
+def _check_float16_keeps(largest: Array, input_size: Array | float) -> None:
+    """Refuse if underflow costs a channel more than rounding costs the strongest channel.
+
+    `largest` is each channel's largest folded weight, and `input_size` how large the values are
+    that it multiplies. So a channel that a tiny gamma has switched off may vanish, but not one
+    whose weights are tiny because its inputs are huge. The other types have range to spare.
+    """
+    lost = np.minimum(largest, underflow_error(np.dtype(np.float16))) * input_size
+    rounding = float(np.finfo(np.float16).eps) * (largest * input_size).max()
+    if count := np.count_nonzero(lost > rounding):
+        raise FoldError(
+            f"the folded weight underflows in float16, in {count} of {lost.size} channels: "
+            "convert the layer to float32 first"
+        )
+
+
+def _check_shift_magnifies_no_underflow(weight: Array, norm: ScaleShift, shift: Array) -> None:
     """A tiny scale leaves a huge `shift`, which magnifies what the weight loses to underflow.
 
     That must stay below the rounding error of the old weight times the old shift.
@@ -158,6 +180,24 @@ def _scaled(weight: Array, scale: Array, layout: Layout) -> Array:
     source, target = (layout._by_group(array, len(scale)) for array in (weight, result))
     multiply(source, np.expand_dims(scale, tuple(range(3, source.ndim))), out=target)
     return result
+
+
+def _inputs_scaled(weight: Array, norm: ScaleShift, layout: Layout, flatten: str | None) -> Array:
+    """Return the weight of the layer after `norm`, with the norm's scale inside."""
+    taps = _by_input(weight, norm, layout)
+    scale = _per_input(norm.scale, taps, layout, flatten)
+    if weight.dtype.type is np.float16:
+        size = norm._input_size
+        input_size = 1.0 if size is None else _per_input(size, taps, layout, flatten)
+        _check_float16_keeps(_largest(taps, channel_axis=2) * np.abs(scale), input_size)
+    return _scaled(weight, scale, layout)
+
+
+def _largest(taps: Array, channel_axis: int) -> Array:
+    """Return the largest magnitude in each output or input channel, as (group, output, input)."""
+    others = tuple(axis for axis in range(1, taps.ndim) if axis != channel_axis)
+    largest = np.abs(taps).max(others, keepdims=True)
+    return largest.reshape(largest.shape[:3]).astype(np.float64)
 
 
 def _by_input(weight: Array, norm: ScaleShift, layout: Layout) -> Array:

@@ -20,10 +20,11 @@ class ScaleShift:
     (array([0.5]), array([-0.5]))
     """
 
-    __slots__ = ("scale", "shift")
+    __slots__ = ("_input_size", "scale", "shift")
 
     def __init__(self, scale: ArrayLike, shift: ArrayLike) -> None:
         self.scale, self.shift = _per_channel(scale=scale, shift=shift)
+        self._input_size: Array | None = None  # the root mean square of x, if statistics tell it
 
     @classmethod
     def from_batch_norm(
@@ -48,13 +49,18 @@ class ScaleShift:
             raise FoldError(f"var + eps is not positive in {count} of {var.size} channels")
         with np.errstate(all="ignore"):  # the constructor refuses an overflow
             scale = gamma / np.sqrt(var + eps)
-            return cls(scale, beta - scale * mean)
+            norm = cls(scale, beta - scale * mean)
+        norm._input_size = np.hypot(mean, np.sqrt(np.maximum(var, 0)))
+        return norm
 
     def then(self, other: "ScaleShift") -> "ScaleShift":
         """Return the one map that does this and then `other`."""
         _per_channel(first=self.scale, second=other.scale)
         with np.errstate(all="ignore"):
-            return ScaleShift(other.scale * self.scale, other.scale * self.shift + other.shift)
+            both = ScaleShift(other.scale * self.scale, other.scale * self.shift + other.shift)
+        if self._input_size is not None:
+            both._input_size = np.broadcast_to(self._input_size, both.scale.shape)
+        return both
 
     def __repr__(self) -> str:
         return f"ScaleShift(scale={self.scale!r}, shift={self.shift!r})"

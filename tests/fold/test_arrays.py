@@ -199,6 +199,43 @@ def test_a_scale_under_which_the_weight_vanishes_does_not_leave_its_shift(dtype,
     assert_array_equal(shift, [1, 1])
 
 
+FOLDS = {
+    "previous": lambda weight, norm: fold.into_previous(weight, None, norm, AFFINE),
+    "next": lambda weight, norm: fold.into_next(weight, None, norm, AFFINE),
+    "scale": lambda weight, norm: fold.scale_into_next(weight, norm, AFFINE),
+}
+
+
+@pytest.mark.parametrize("direction", FOLDS)
+def test_a_float16_channel_may_vanish_only_if_it_is_switched_off(direction):
+    weight = np.full((2, 2), 2e-4, np.float16)
+
+    def norm(gamma, deviation):
+        return ScaleShift.from_batch_norm([gamma, 1], None, 0, [deviation**2, 1], eps=0)
+
+    # Both have a scale of 1e-4, but the first channel's output is as large as the second's.
+    live, dead = norm(gamma=1, deviation=1e4), norm(gamma=1e-4, deviation=1)
+    for refused in (live, live.then(ScaleShift(1, 0))):
+        with pytest.raises(FoldError, match="underflows in float16, in 1 of 2 channels"):
+            FOLDS[direction](weight, refused)
+    assert FOLDS[direction](weight, dead)[0][0, 0] == 0
+    assert_allclose(FOLDS[direction](weight.astype(np.float32), live)[0][0, 0], 2e-8, rtol=1e-3)
+
+
+@pytest.mark.parametrize("direction", FOLDS)
+def test_without_statistics_a_float16_weight_may_vanish_only_beside_larger_ones(direction):
+    weight = np.full((2, 2), 2e-4, np.float16)
+    with pytest.raises(FoldError, match="underflows in float16, in 2 of 2 channels"):
+        FOLDS[direction](weight, ScaleShift([1e-4, 1e-4], 0))
+    assert FOLDS[direction](weight, ScaleShift([1e-4, 1], 0))[0][0, 0] == 0
+
+
+def test_float16_weights_that_training_has_decayed_to_nothing_fold():
+    weight = np.array([[0, 0], [6e-8, 0], [0.1, 0.2]], np.float16)
+    norm = ScaleShift.from_batch_norm([1, 1e-3, 1], None, 0, [0, 1e-14, 1], eps=1e-5)
+    assert_allclose(FOLDS["previous"](weight, norm)[0], weight, rtol=1e-3, atol=1e-7)
+
+
 def test_the_new_bias_comes_from_the_unscaled_weight():
     weight, bias = fold.into_next(np.ones((1, 1, 1)), None, gammas(2, beta=[3]), CONV, padding=0)
     assert (weight.item(), bias.item()) == (2, 3)
