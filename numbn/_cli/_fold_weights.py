@@ -92,7 +92,8 @@ def _print_report(report: fold.Report, output: str | None) -> None:
         print(
             f"The result fits the model with {count(removed, 'norm')} replaced by the identity, "
             "and a bias in each of their layers.\n"
-            "It does not fit the unchanged model: for that, use --keep-norms."
+            "Keep any activation that is inside a norm, as in timm's BatchNormAct2d.\n"
+            "The result does not fit the unchanged model: for that, use --keep-norms."
         )
     else:
         print("The result fits the unchanged model, for inference.")

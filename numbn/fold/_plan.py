@@ -20,6 +20,11 @@ PlanLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 VERSION = 1
 MISSING = ("gamma", "beta")
+ASK_FOR_MISSING = (
+    "the norm has three arrays, and Keras does not store which one it lacks. If the model's code "
+    "has scale=False, add --missing gamma; if center=False, --missing beta. In a plan, that is "
+    '"missing": "gamma" or "missing": "beta"'
+)
 _MAX_BYTES = 64 << 20
 _MAX_STARS = 4  # matching a name takes time that grows with this power of its length
 

@@ -14,11 +14,10 @@ from ._frameworks import Arrays, Inventory, Norm, split_last, take_inventory
 from ._kinds import Clues
 from ._matching import Directory
 from ._naming_rules import NAMING_RULES
-from ._plan import VERSION, check_settings
+from ._plan import ASK_FOR_MISSING, VERSION, check_settings
 from ._weights import as_arrays
 
 _IMAGE_CHANNELS = 3
-_THREE_ARRAYS = 'set "missing" (or --missing) to "gamma" for scale=False, "beta" for center=False'
 _NOTES = [
     "These pairs are guesses from names and shapes. Check each against the model's code.",
     "A pair is right only if the layer's output goes straight into the norm, and nowhere else.",
@@ -74,7 +73,7 @@ def suggest(
         if norm.gamma_or_beta:
             entry["missing"] = missing
             if not missing:
-                reasons.setdefault(norm, _THREE_ARRAYS)
+                reasons.setdefault(norm, ASK_FOR_MISSING)
         if norm in reasons:
             plan["unsure"].append(entry | {"note": reasons[norm]})
         else:
@@ -87,6 +86,7 @@ class _Guess(NamedTuple):
 
     norm: Norm
     clues: Clues
+    doubt: str | None  # of the naming rule
 
     @property
     def kind(self) -> str:
@@ -112,17 +112,16 @@ def _guess(inventory: Inventory, arrays: Arrays) -> tuple[dict[Norm, _Guess], di
     """Return a guess for some norms, and for some the reason to doubt it or to make none."""
     guesses: dict[Norm, _Guess] = {}
     reasons: dict[Norm, str] = {}
+    framework = inventory.framework
     usual_widths = {_IMAGE_CHANNELS} | {arrays[norm.mean].size for norm in inventory.norms.values()}
     for rule in NAMING_RULES:
-        pairs = [
-            pair for pair in rule(inventory) if pair[1] not in guesses and pair[1] not in reasons
-        ]
-        claims = Counter([layer for layer, _ in pairs] + [g.clues.layer for g in guesses.values()])
         found = [
-            _Guess(norm, Clues(inventory.framework, layer, arrays[layer.weight], arrays[norm.mean]))
-            for layer, norm in pairs
-            if claims[layer] == 1
+            _Guess(norm, Clues(framework, layer, arrays[layer.weight], arrays[norm.mean]), doubt)
+            for layer, norm, doubt in rule(inventory)
+            if norm not in guesses and norm not in reasons
         ]
+        claims = Counter(guess.clues.layer for guess in [*found, *guesses.values()])
+        found = [guess for guess in found if claims[guess.clues.layer] == 1]
         # One misfit shows that the names do not mean what the rule takes them to, in any pair.
         if misfit := next((g for g in found if not g.clues.feeds_norm(g.kind, g.groups)), None):
             reason = (
@@ -146,7 +145,7 @@ def _doubt(guess: _Guess, directed: set[str]) -> str | None:
         return f"check the kind: {sign}"
     if unknown := guess.clues.layer.unknown + guess.norm.unknown:
         return f"the array {unknown[0]!r} plays an unknown part"
-    return None
+    return guess.doubt
 
 
 def _natural_order(name: str) -> str:

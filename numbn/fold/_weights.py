@@ -15,7 +15,7 @@ from ._frameworks import Arrays, Norm, renumbering, take_inventory
 from ._kinds import Clues
 from ._layout import Layout
 from ._matching import Match, match_pairs
-from ._plan import Pair, Plan, PlanLike, read_plan
+from ._plan import ASK_FOR_MISSING, Pair, Plan, PlanLike, read_plan
 from ._report import FoldedPair, Report
 from ._scale_shift import ScaleShift
 
@@ -177,6 +177,13 @@ def _layout(pair: Pair, clues: Clues) -> Layout:
             raise FoldError("folding into the next layer needs the field 'kind'")
     if kind is None and (sign := clues.sign_of_deconv()):
         raise FoldError(f"state the layer's kind, as in LAYER:NORM:deconv[:GROUPS], since {sign}")
+    if kind == "deconv" and pair.direction == "previous" and not pair.axes:
+        groups = clues.deconv_groups()
+        if groups != pair.groups and clues.feeds_norm(kind, groups):
+            raise FoldError(
+                f"a deconv of shape {clues.weight.shape} fits the norm's {clues.mean.size} "
+                f"channels only if its groups are {groups}, as in LAYER:NORM:deconv:{groups}"
+            )
     layout = clues.layout(kind or clues.plain_kind(), pair.groups)
     return replace(layout, axes=pair.axes) if pair.axes else layout
 
@@ -189,10 +196,7 @@ def _settled(norm: Norm, missing: str | None) -> Norm:
         return replace(norm, beta=norm.gamma_or_beta)
     if missing == "beta":
         return replace(norm, gamma=norm.gamma_or_beta)
-    raise FoldError(
-        'the norm has three arrays, and Keras does not store which one it lacks: set "missing" '
-        '(or --missing) to "gamma" for scale=False, or to "beta" for center=False'
-    )
+    raise FoldError(ASK_FOR_MISSING)
 
 
 def _find_ties(arrays: Arrays) -> dict[str, str]:

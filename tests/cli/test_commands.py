@@ -36,6 +36,7 @@ def test_the_report_shows_what_was_folded_what_was_left_and_which_model_fits(num
     assert "conv1 bn1 conv 1 previous 1e-05 added" in lines
     assert "final no pair names it" in lines
     assert "does not fit the unchanged model" in out
+    assert "Keep any activation that is inside a norm" in out
     assert "The result fits the unchanged model" in numbn(FOLD, "--keep-norms --force").out
 
 

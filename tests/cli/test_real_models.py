@@ -93,6 +93,7 @@ def test_a_keras_norm_with_three_arrays_is_left_to_the_user(numbn):
     plan = json.loads(numbn("plan", KERAS, "--eps 1e-3 --json").out)
     assert [pair["norm"] for pair in plan["pairs"]] == ["bn1", "bn2", "bn4"]
     assert [(pair["norm"], pair["missing"]) for pair in plan["unsure"]] == [("bn3", None)]
+    assert "add --missing gamma" in plan["unsure"][0]["note"]
     plan = json.loads(numbn("plan", KERAS, "--eps 1e-3 --missing gamma --json").out)
     assert [pair.get("missing") for pair in plan["pairs"]] == [None, None, "gamma", None]
 

@@ -79,6 +79,48 @@ def test_common_habits_of_naming(names):
     assert suggested(state(**{layer: (4, 3, 3, 3), norm: 4})) == [names]
 
 
+MOBILENET = {
+    "conv_stem:bn1": (8, 3, 3, 3),
+    "blocks.0.0.conv_dw:blocks.0.0.bn1": (8, 1, 3, 3),
+    "blocks.0.0.conv_pw:blocks.0.0.bn2": (4, 8, 1, 1),
+    "blocks.1.0.conv_pw:blocks.1.0.bn1": (24, 4, 1, 1),
+    "blocks.1.0.conv_dw:blocks.1.0.bn2": (24, 1, 3, 3),
+    "blocks.1.0.conv_pwl:blocks.1.0.bn3": (6, 24, 1, 1),
+    "blocks.2.0.conv_exp:blocks.2.0.bn1": (12, 6, 3, 3),
+    "blocks.2.0.conv_pwl:blocks.2.0.bn2": (6, 12, 1, 1),
+    "conv_head:bn2": (16, 6, 1, 1),
+}
+
+
+def mobilenet():
+    modules = {}
+    for pair, shape in MOBILENET.items():
+        layer, norm = pair.split(":")
+        modules |= {layer: shape, norm: shape[0]}
+    return state(**modules)
+
+
+def test_the_norms_of_timms_mobilenets_are_numbered_by_their_place_in_a_block():
+    assert sorted(suggested(mobilenet())) == sorted(MOBILENET)
+
+
+def test_a_timm_block_with_a_layer_in_parts_is_not_taken_for_a_shorter_block():
+    arrays = mobilenet()
+    arrays["blocks.1.0.conv_pwl.0.weight"] = arrays.pop("blocks.1.0.conv_pwl.weight")
+    assert sorted(suggested(arrays)) == sorted(p for p in MOBILENET if "blocks.1" not in p)
+
+
+@pytest.mark.parametrize(
+    "names", [("Conv_{}", "BatchNorm_{}"), ("conv2d_{}", "batch_normalization_{}")]
+)
+def test_automatic_numbers_are_trusted_only_if_every_layer_has_a_norm(names):
+    layer, norm = (name.format for name in names)
+    modules = {layer(0): (4, 3, 3, 3), layer(1): (4, 4, 3, 3), norm(0): 4}
+    assert suggested(state(**modules)) == []
+    assert "out of step" in fold.suggest(state(**modules), eps=0)["unsure"][0]["note"]
+    assert len(suggested(state(**modules, **{norm(1): 4}))) == 2
+
+
 def test_nnabla_layers_and_norms_may_share_a_scope():
     arrays = {"conv1/conv/W": np.ones((4, 3, 1)), "conv1/bn/mean": np.ones((1, 4, 1))}
     assert suggested(arrays | {"conv1/bn/var": np.ones((1, 4, 1))}) == ["conv1:conv1"]

@@ -159,6 +159,10 @@ REFUSALS = {
     "its name suggests a deconv": (state(deconv=(4, 4, 3, 3), bn=4), "deconv:bn"),
     "LAYER:NORM:deconv": (state(up1=(4, 4, 3, 3), bn=4), "up1:bn"),
     r"shape \(8, 2, 3, 3\) suggests a deconv": (state(conv=(8, 2, 3, 3), bn=4), "conv:bn"),
+    "only if its groups are 2, as in LAYER:NORM:deconv:2": (
+        state(up=(4, 3, 4, 4), bn=6),
+        ("up:bn", {"kind": "deconv"}),
+    ),
     "with an even kernel": (state(conv=(4, 4, 2, 2), bn=4), "conv:bn"),
     r"at 'conv': the layer has 4 output channels, but the norm has 5": (
         state(conv=(4, 3, 1), bn=5),
@@ -175,6 +179,7 @@ REFUSALS = {
     ),
     "eps below 1": (TWO, ("conv1:bn1", {"direction": "scale", "kind": "conv", "eps": 1})),
     "does not store which one it lacks": (KERAS, "c:n"),
+    "scale=False, add --missing gamma; if center=False, --missing beta": (KERAS, "c:n"),
     "is named as affine": (
         {k.replace("c/", "dense/"): a for k, a in KERAS.items()},
         ("dense:n", {"kind": "conv", "missing": "beta"}),
