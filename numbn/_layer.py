@@ -1,5 +1,6 @@
 """The layer: parameters, running statistics, and what the last call left for its gradients."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Never, Self
@@ -38,7 +39,7 @@ class BatchNorm:
         scale: Whether there is a `gamma`.
         shift: Whether there is a `beta`.
         dtype: The type of `gamma` and `beta`. The running statistics are at least float32.
-        device: Where the arrays are kept: "cpu" or "cuda".
+        device: Where the arrays are kept: "cpu", "cuda" or one such as "cuda:1".
 
     >>> layer = BatchNorm(2)
     >>> y = layer(np.array([[1, 10], [3, 50]], np.float32))
@@ -85,7 +86,7 @@ class BatchNorm:
         self.batches = 0  # how many the running statistics have seen
         self._call: _Call | None = None
 
-        place = placement(device).from_numpy
+        place = functools.partial(placement.on_device, device)
         statistics_type = FLOAT64 if self.dtype == FLOAT64 else FLOAT32
         self.gamma: Array = place(np.ones(self.shape, self.dtype)) if scale else None
         self.beta: Array = place(np.zeros(self.shape, self.dtype)) if shift else None
@@ -228,10 +229,9 @@ class BatchNorm:
 
     def _on_host(self) -> dict[str, np.ndarray]:
         arrays = {name: getattr(self, name) for name in _state.ARRAYS}
-        fetch = placement(self.device).to_numpy
-        return {name: fetch(array) for name, array in arrays.items() if array is not None}
+        return {name: placement.to_numpy(name, a) for name, a in arrays.items() if a is not None}
 
     def _assign(self, arrays: Mapping[str, np.ndarray]) -> None:
         """In place, since an optimizer may hold the arrays."""
         for name, values in arrays.items():
-            placement(self.device).assign(getattr(self, name), values)
+            placement.assign(name, getattr(self, name), values)

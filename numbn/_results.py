@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ._arrays.library import Array, Axes
 from ._kernels import formulas
+from ._plan import plan_for
 
 
 class Gradients(NamedTuple):
@@ -90,9 +91,22 @@ class Moments:
         if other.mean.shape != self.mean.shape:
             shapes = tuple(other.mean.shape), tuple(self.mean.shape)
             raise ValueError("other has channel shape {}, but this has {}".format(*shapes))
-        sums = [formulas.moment_sums(m.count, m.mean, m._residual, m.var) for m in (self, other)]
-        mean, residual, var = formulas.statistics(formulas.merge_moments(*sums))
+        both = self, other
+        if any(hasattr(m.mean, "__cuda_ndarray__") for m in both):
+            mean, residual, var = self._merge_by_kernel(other)
+        else:
+            sums = [formulas.moment_sums(m.count, m.mean, m._residual, m.var) for m in both]
+            mean, residual, var = formulas.statistics(formulas.merge_moments(*sums))
         return Moments(self.count + other.count, mean, var, _residual=residual)
+
+    def _merge_by_kernel(self, other: "Moments") -> list[Array]:
+        """Numba's device arrays have no arithmetic."""
+        from ._kernels.cuda.moments import MERGE
+
+        given = [value for m in (self, other) for value in (m.mean, m._residual, m.var)]
+        values = [None if type(value) is float else value for value in (self.mean, *given, None)]
+        plan, arrays = plan_for(MERGE, values, tuple(range(self.mean.ndim)))
+        return plan.run(arrays, (self.count, other.count, 0.0))
 
     def __repr__(self) -> str:
         return f"Moments(count={self.count}, mean={self.mean!r}, var={self.var!r})"

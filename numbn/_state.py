@@ -11,6 +11,7 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
+from ._arrays import placement
 from ._files import atomic_write
 
 VERSION = 1
@@ -65,6 +66,8 @@ def unpack(
 def _to_numpy(value: Any) -> np.ndarray:
     if hasattr(value, "detach"):  # a PyTorch tensor, which may be bfloat16 or on a GPU
         value = value.detach().cpu().double()
+    elif hasattr(value, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__"):
+        value = placement.to_numpy("the state", value)
     return np.asarray(value)
 
 

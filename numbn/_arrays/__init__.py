@@ -1,8 +1,7 @@
 """The array libraries that the engine can work on. None is imported unless the user has."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,19 +19,27 @@ def adopt(
     else:
         return NUMPY, values
 
-    first: tuple[str, Library] | None = None
+    chosen: Library | None = None
+    libraries: dict[Library, str] = {}  # each with its first argument
     arrays: list[Array | None] = []
     for position, (name, value) in enumerate(zip(names, values, strict=True)):
         if value is not None:
             library, value = _adopt_one(name, value, position >= len(values) - written)
-            first = first or (name, library)
-            if library is not first[1]:
-                raise TypeError(
-                    f"{name} is {library}, but {first[0]} is {first[1]}; move one to the other"
-                )
+            if library not in libraries:
+                chosen = _joint(chosen, name, library, libraries) if chosen else library
+                libraries[library] = name
         arrays.append(value)
-    assert first
-    return first[1], arrays
+    assert chosen
+    return chosen, arrays
+
+
+def _joint(chosen: Library, name: str, library: Library, earlier: dict[Library, str]) -> Library:
+    """Only Numba's device arrays mix with others, so there are none until that module is needed."""
+    numba = sys.modules.get(f"{__name__}.numba")
+    if joint := numba and numba.joint(chosen, library):
+        return joint
+    other = chosen if chosen in earlier else next(iter(earlier))
+    raise TypeError(f"{name} is {library}, but {earlier[other]} is {other}; move one to the other")
 
 
 def _adopt_one(name: str, value: object, is_written: bool) -> tuple[Library, Array]:
@@ -40,6 +47,19 @@ def _adopt_one(name: str, value: object, is_written: bool) -> tuple[Library, Arr
         from . import torch as tensors
 
         return tensors.adopt(name, value)
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        from .cupy import adopt
+
+        return adopt(name, value)
+    if hasattr(value, "__cuda_ndarray__"):
+        from .numba import adopt
+
+        return adopt(name, value)
+    if hasattr(value, "__cuda_array_interface__"):
+        raise TypeError(
+            f"{name} is a {_kind(value)} on a GPU; view it as a CuPy array, a PyTorch tensor or "
+            "a Numba device array"
+        )
 
     if is_written and not isinstance(value, np.ndarray):
         raise TypeError(f"{name} is written in place, so it must be an array, not {_kind(value)}")
@@ -53,17 +73,3 @@ def _adopt_one(name: str, value: object, is_written: bool) -> tuple[Library, Arr
 
 def _kind(value: object) -> str:
     return type(value).__name__
-
-
-class Placement(NamedTuple):
-    """How a layer keeps its arrays on a device."""
-
-    from_numpy: Callable[[np.ndarray], Array]
-    to_numpy: Callable[[Array], np.ndarray]  # always a copy
-    assign: Callable[[Array, np.ndarray], None]
-
-
-def placement(device: str) -> Placement:
-    if device != "cpu":
-        raise ValueError(f"device must be 'cpu', not {device!r}")
-    return Placement(np.asarray, np.array, np.copyto)

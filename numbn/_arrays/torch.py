@@ -8,6 +8,7 @@ import torch
 
 from .._kernels import cpu
 from .._kernels.operations import Work
+from .gpu import Gpu
 from .library import FLOATS, Array, Axes, Launch, Library, Spec, dense_strides
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
@@ -44,14 +45,28 @@ class Torch(Library):
         return cpu.Launcher(work, torch.Tensor.data_ptr, thread_count=torch.get_num_threads)
 
 
+class TorchCuda(Torch, Gpu):
+    launcher = Gpu.launcher
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.index = device.index
+
+    def stream(self) -> int:
+        return torch.cuda.current_stream(self.device).cuda_stream
+
+
 @functools.cache
 def on_device(device: torch.device) -> Torch:
-    return Torch(device)
+    return TorchCuda(device) if device.type == "cuda" else Torch(device)
 
 
 def adopt(name: str, tensor: torch.Tensor) -> tuple[Library, Array]:
-    if tensor.layout is not torch.strided or not tensor.is_cpu:
-        raise TypeError(f"{name} is a {tensor.layout} tensor on {tensor.device}; pass a dense one")
+    if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(
+            f"{name} is a {tensor.layout} tensor on {tensor.device}; "
+            "pass a dense one on the CPU or on an NVIDIA GPU"
+        )
     if tensor.is_neg() or (tensor.data_ptr() == 0 and tensor.numel()):
         raise TypeError(f"{name} is a tensor whose values are not in memory; pass {name}.clone()")
     return on_device(tensor.device), tensor

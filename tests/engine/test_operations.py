@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import numbn
 
+from ..devices import SIMULATING
 from .support import (
     DATA,
     FLOATS,
@@ -37,11 +38,11 @@ def test_matches_chainer(device, number):
 
 
 @st.composite
-def arrangements(draw):
+def arrangements(draw, most):
     """A shape, its channel axes, and a way for each array to lie in memory."""
     shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 9, 17, 40]), min_size=1, max_size=5))
     axes = draw(st.lists(st.sampled_from(range(len(shape))), unique=True, max_size=3))
-    assume(np.prod(shape) <= 20_000)
+    assume(np.prod(shape) <= most)
     # Gradients of fewer values are mostly cancellation, which float32 cannot resolve.
     assume(np.prod([size for axis, size in enumerate(shape) if axis not in axes]) >= 8)
     axes = tuple(axis - draw(st.sampled_from([0, len(shape)])) for axis in axes)
@@ -61,8 +62,12 @@ def scattered(data, array):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@settings(max_examples=60)
-@given(arrangement=arrangements(), parameters=st.sampled_from(FLOATS), data=st.data())
+@settings(max_examples=8 if SIMULATING else 60)
+@given(
+    arrangement=arrangements(400 if SIMULATING else 20_000),
+    parameters=st.sampled_from(FLOATS),
+    data=st.data(),
+)
 def test_any_shape_axes_strides_and_types(device, dtype, arrangement, parameters, data):
     shape, axes = arrangement
     case = random_case(np.random.default_rng(0), shape, axes, dtype, 3.0, parameters)
