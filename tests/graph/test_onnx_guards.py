@@ -219,6 +219,25 @@ def test_a_float16_weight_that_would_overflow_stays():
     assert_stays(model, "not finite in float16", inputs=inputs)
 
 
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_a_float16_weight_that_would_vanish_stays(side):
+    net = Net(dtype=np.float16)
+    x, weight = net.input("N", 2), np.full((2, 2), 1e-3)
+    if side == "before":
+        y = net.op("MatMul", net.plain_norm(x, [1e-4, 1e-4]), weight)
+    else:
+        y = net.plain_norm(net.op("MatMul", x, weight), [1e-4, 1e-4])
+    model, inputs = net.model(y), {"x": np.full((1, 2), 5e4, np.float16)}
+    assert_stays(model, "underflows in float16", inputs=inputs)
+
+
+def test_an_empty_auto_pad_leaves_the_pads_in_force():
+    net = Net()
+    norm = net.norm(net.input("N", 2, 3, 3), 2)
+    y = net.conv(norm, 2, 2, (3, 3), pads=[1, 1, 1, 1], auto_pad="")
+    assert_stays(net.model(y), "the shift cannot move")
+
+
 def test_float16_scales_whose_product_would_vanish_do_not_merge():
     net = Net(dtype=np.float16)
     model = net.model(net.op("Mul", net.op("Mul", net.input(1), 1e-4), 1e-4))

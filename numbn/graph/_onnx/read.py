@@ -187,7 +187,7 @@ class _Reader:
 
         spatial = weight.ndim - 2
         padding = np.reshape(attribute(source, "pads", [0] * 2 * spatial), (2, spatial)).T
-        mode = attribute(source, "auto_pad", b"NOTSET")
+        mode = attribute(source, "auto_pad") or b"NOTSET"  # as onnxruntime reads an empty one
         if mode != b"NOTSET":
             padding[:] = 0
         padding[:, 1] -= attribute(source, "output_padding", 0)
