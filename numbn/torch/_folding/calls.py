@@ -1,0 +1,77 @@
+"""A node of a trace as a function with named arguments, be it a module, function or method."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from .modules import function_of
+
+_CONV: tuple[str, ...] = ("weight", "bias", "stride", "padding", "dilation", "groups")
+_DECONV = ("weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
+CONVOLUTIONS = {f"conv{n}d": _CONV for n in (1, 2, 3)}
+CONVOLUTIONS |= {f"conv_transpose{n}d": _DECONV for n in (1, 2, 3)}
+RESHAPES_AS = ("reshape_as", "view_as")  # of their second argument, they read the shape alone
+RESHAPES = ("flatten", "unflatten", "reshape", "view", "squeeze", "unsqueeze", *RESHAPES_AS)
+ARITHMETIC = ("add", "sub", "mul", "div")
+
+# The arguments after the first, which is called "input" here.
+_SIGNATURES: dict[str, tuple[str, ...]] = {
+    **CONVOLUTIONS,
+    **dict.fromkeys(ARITHMETIC, ("other",)),
+    **dict.fromkeys((*RESHAPES, "clone", "contiguous", "permute"), ()),
+    "linear": ("weight", "bias"),
+    "batch_norm": ("running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
+    "dropout": ("p", "training"),
+    "cat": ("dim",),
+    "transpose": ("dim0", "dim1"),
+}
+# What frozen norms do to their arrays. None draws a random number or changes an argument.
+_PURE = {*ARITHMETIC, *RESHAPES, "sqrt", "rsqrt", "pow", "neg", "getitem", "t", "to", "float"}
+_FUNCTIONS = {
+    getattr(owner, name): name
+    for owner in (operator, torch, functional)
+    for name in (*_SIGNATURES, *_PURE)
+    if callable(getattr(owner, name, None))
+    and (owner, name) not in ((torch, "batch_norm"), (torch, "dropout"))  # other signatures
+} | {operator.truediv: "div", torch.concat: "cat"}
+
+
+class Call(NamedTuple):
+    function: str
+    arguments: dict[str, Any]  # a tensor is a node, or the module's own
+    module: nn.Module | None = None
+
+
+def call_of(node: fx.Node, model: nn.Module) -> Call | None:
+    """Return what `node` computes, if it is one of the functions that a fold can involve."""
+    module = model.get_submodule(str(node.target)) if node.op == "call_module" else None
+    function = _name(node) if module is None else function_of(module)
+    if function not in _SIGNATURES or "out" in node.kwargs:
+        return None
+    names = _SIGNATURES[function]
+    if module is None:
+        arguments = dict(zip(("input", *names), node.args, strict=False))
+    else:
+        arguments = {name: getattr(module, name, None) for name in names}
+        arguments |= zip(("input", "output_size"), node.args, strict=False)
+    arguments |= {"input" if key == "tensors" else key: v for key, v in node.kwargs.items()}
+    return Call(function, arguments, module) if "input" in arguments else None
+
+
+def is_pure(node: fx.Node) -> bool:
+    return _name(node) in _PURE and "out" not in node.kwargs
+
+
+def reads_shapes_only(node: fx.Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return node.op == "call_method" and node.target in ("size", "dim", "numel")
+
+
+def _name(node: fx.Node) -> str | None:
+    if node.op == "call_method":
+        return str(node.target)
+    return _FUNCTIONS.get(node.target) if node.op == "call_function" else None

@@ -1,0 +1,127 @@
+"""What a module is known to compute, and copies of modules and of their tensors."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.parametrize import is_parametrized
+from torch.utils._pytree import tree_leaves
+
+from ...fold import FoldError
+from ...fold._floats import Array
+from .._modules import Norm
+
+T = TypeVar("T")
+
+# The function that each class computes, whose arguments are the module's attributes.
+_FUNCTIONS: dict[type[nn.Module], str] = {
+    nn.Conv1d: "conv1d",
+    nn.Conv2d: "conv2d",
+    nn.Conv3d: "conv3d",
+    nn.ConvTranspose1d: "conv_transpose1d",
+    nn.ConvTranspose2d: "conv_transpose2d",
+    nn.ConvTranspose3d: "conv_transpose3d",
+    nn.Linear: "linear",
+    _BatchNorm: "batch_norm",
+    nn.SyncBatchNorm: "batch_norm",
+    Norm: "batch_norm",
+    nn.Dropout: "dropout",
+    nn.Dropout1d: "dropout",
+    nn.Dropout2d: "dropout",
+    nn.Dropout3d: "dropout",
+    nn.Identity: "clone",
+    nn.Flatten: "flatten",
+    nn.Unflatten: "unflatten",
+}
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def function_of(module: nn.Module) -> str | None:
+    """Name the function that `module` computes. A subclass with its own forward has none."""
+
+    def inherits(kind: type, method: str) -> bool:
+        own = getattr(type(module), method, None)
+        return method not in vars(module) and own is getattr(kind, method, None)
+
+    for kind, function in _FUNCTIONS.items():
+        if isinstance(module, kind) and all(
+            inherits(kind, m) for m in ("forward", "_conv_forward")
+        ):
+            return function
+    return None
+
+
+def why_sealed(module: nn.Module) -> str:
+    """Say why `module` must be called as it is, to follow "it". Empty if it need not be."""
+    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+        return "is compiled, so fold before compiling"
+    if is_parametrized(module):
+        return "is parametrized, so call remove_parametrizations first"
+    if any(getattr(module, hooks) for hooks in _HOOKS):
+        return "has hooks, so fold before adding them"
+    return ""
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Tell batch norms, with the frozen ones that libraries write for themselves."""
+    is_instance_norm = isinstance(module, nn.modules.instancenorm._InstanceNorm)
+    return isinstance(module, _BatchNorm) or (
+        "running_var" in module._buffers and not is_instance_norm
+    )
+
+
+def tensors_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the parameters and buffers, a tied one under each of its names."""
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def check_loaded(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    for name, tensor in tensors_of(model):
+        if nn.parameter.is_lazy(tensor):
+            raise FoldError(f"{name!r} is lazy and has no values yet: run the model once")
+        if tensor.is_meta:
+            raise FoldError(f"{name!r} is on the meta device: move the model to a real one")
+
+
+def copied(original: T) -> T:
+    """Return a deep copy of a model or of its inputs, even if they are part of a computation."""
+    memo: dict[int, Any] = {}
+    held: list[Any] = [original]
+    for module in original.modules() if isinstance(original, nn.Module) else ():
+        held.append(vars(module))  # pruning, for one, keeps a computed weight there
+        group = vars(module).get("process_group")
+        memo[id(group)] = group
+    for item in tree_leaves(held):
+        if isinstance(item, torch.Tensor) and not item.is_leaf:
+            memo[id(item)] = item.detach().clone()
+    try:
+        return copy.deepcopy(original, memo)
+    except Exception as error:  # a __deepcopy__ or __reduce__ may raise anything
+        raise FoldError(f"numbn works on a copy, but copy.deepcopy fails: {error}") from error
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        raise FoldError("it holds a sparse tensor, or one of a subclass")
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:
+        raise FoldError(f"it holds {tensor.dtype}, so fold before quantizing") from None
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    array = np.array(array, order="C")  # PyTorch takes neither read-only nor reversed arrays
+    if array.dtype.type.__module__ == "ml_dtypes":  # they have PyTorch's names, and cross as bits
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)

@@ -1,0 +1,215 @@
+"""From a model to a torch.fx graph that is checked against it.
+
+Tracing runs the user's code on stand-ins, and running the graph may update buffers. So each
+happens to a copy of its own, and the graph is given a copy that has never run.
+"""
+
+import inspect
+import operator
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
+
+from ...fold import FoldError
+from .modules import copied, function_of, tensors_of, why_sealed
+from .running import Observer, agree
+
+# Augmented assignment changes a tensor in place, and makes a new number. torch.fx would record
+# both as the latter, and lose the change that other names for the tensor see.
+_ASSIGNMENTS = {
+    operator.iadd: ("add_", operator.add),
+    operator.isub: ("sub_", operator.sub),
+    operator.imul: ("mul_", operator.mul),
+    operator.itruediv: ("div_", operator.truediv),
+}
+_RESERVED = {"graph", "code", "meta"}  # attributes of a GraphModule
+_ADVICE = (
+    "Fold the submodules that can be traced, as in `model.body, _ = fold(model.body, x)`. Or name "
+    "the pairs yourself: run `numbn plan` and `numbn fold` on the weights file, and load the "
+    "result with `numbn.torch.load_folded`"
+)
+
+
+@dataclass(frozen=True)
+class Trace:
+    model: nn.Module  # a copy of the user's
+    graph: fx.Graph
+    scopes: dict[fx.Node, str]  # the module whose forward made each node
+    sealed: dict[str, str]  # why the trace does not enter these modules, to follow "which"
+    run: Observer
+
+
+def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
+    if reason := why_sealed(model):
+        raise FoldError(f"the model cannot be traced, as it {reason}")
+    if taken := _RESERVED & {*model._modules, *model._parameters, *model._buffers}:
+        raise FoldError(
+            f"the model cannot be traced, as torch.fx needs the name {min(taken)!r} for itself: "
+            "fold nn.Sequential(model), or rename that attribute"
+        )
+    try:
+        inspect.signature(model.forward).bind(*inputs)
+    except TypeError as error:
+        raise TypeError(f"the example inputs do not fit the model's forward: {error}") from None
+
+    fresh, tracer = copied(model), _Tracer(inputs)
+    with _same_random_numbers(model):
+        # What the trace draws is not given back, so that a draw frozen into it shows below.
+        with _refusing("torch.fx stops"):
+            graph = tracer.trace(copied(model))
+        constants = vars(tracer.root).keys() - vars(fresh).keys()
+        for node in graph.find_nodes(op="get_attr"):
+            if node.target in constants:
+                setattr(fresh, node.target, getattr(tracer.root, node.target))
+
+        run = _checked_run(model, Observer(fresh, graph), inputs)
+        # A value left over from the user's own run on the example would be frozen in, and agree.
+        with suppress(_ModelError):
+            _checked_run(model, Observer(fresh, graph), _nudged(inputs))
+
+    if any(node.op == "get_attr" and node.target in constants for node in run.changed):
+        raise _untraceable("it changes in place a tensor that it makes without an input")
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in _ASSIGNMENTS:
+            method, function = _ASSIGNMENTS[node.target]
+            in_place = node.args[0] in run.tensors
+            node.op, node.target = ("call_method", method) if in_place else (node.op, function)
+    return Trace(fresh, graph, tracer.scopes, tracer.sealed, run)
+
+
+class _ModelError(FoldError):
+    pass
+
+
+def _checked_run(model: nn.Module, run: Observer, inputs: tuple[Any, ...]) -> Observer:
+    with _same_random_numbers(model):
+        try:
+            expected = copied(model)(*copied(inputs))
+        except Exception as error:
+            raise _ModelError(f"the model fails on the example inputs: {error}") from error
+    with _refusing("its trace fails"):
+        found = run.run(*copied(inputs))
+    if not agree(found, expected):
+        raise _untraceable(
+            "its trace computes something else. A trace misses isinstance tests on tensors, "
+            "autocast blocks, values that hooks hand on, and random numbers drawn without an input"
+        )
+    return run
+
+
+def _nudged(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tree_map_only(
+        torch.Tensor, lambda x: x / 2 + 0.25 if x.is_floating_point() else x, inputs
+    )
+
+
+class _Proxy(fx.Proxy):
+    def _assign(self, function: Callable[..., Any], other: Any) -> Any:
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+    def __iadd__(self, other: Any) -> Any:
+        return self._assign(operator.iadd, other)
+
+    def __isub__(self, other: Any) -> Any:
+        return self._assign(operator.isub, other)
+
+    def __imul__(self, other: Any) -> Any:
+        return self._assign(operator.imul, other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._assign(operator.itruediv, other)
+
+
+class _Tracer(fx.Tracer):
+    """Enters every submodule that it can, and records a call to each of the others."""
+
+    proxy_buffer_attributes = True
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.scopes: dict[fx.Node, str] = {}
+        self.sealed: dict[str, str] = {}
+        self._inputs = inputs
+        self._path = ""
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        """Trace the call that the example makes, with the other arguments at their defaults."""
+        for module in self.root.modules():
+            if isinstance(module, _BatchNorm):  # so that a subclass may call super().forward
+                vars(module)["_check_input_dim"] = lambda x: None
+
+        parameters = inspect.signature(self.root.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][: len(self._inputs)]
+        names += [f"input_{index}" for index in range(len(names), len(self._inputs))]
+        arguments: list[Any] = [self.create_proxy("placeholder", name, (), {}) for name in names]
+        for index, (name, value) in enumerate(zip(names, self._inputs, strict=True)):
+            if value is None or isinstance(value, bool | str):  # these choose a branch
+                torch._assert(arguments[index] == value, f"folded for {name}={value!r} only")
+                arguments[index] = value
+        return self.root.forward, arguments
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        self.scopes[node] = self._path
+        return _Proxy(node, self)
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        path = self.path_of_module(m)
+        if reason := why_sealed(m):
+            self.sealed[path] = reason
+        elif not function_of(m) and not self.is_leaf_module(m, path):
+            last, outer, self._path = self._last_node(), self._path, path
+            try:
+                return m.forward(*args, **kwargs)
+            except Exception as error:
+                self.sealed[path] = f"cannot be traced ({_gist(error)})"
+                self._erase_after(last)
+            finally:
+                self._path = outer
+        return self.create_proxy("call_module", path, args, kwargs)
+
+    def _last_node(self) -> fx.Node | None:
+        return next(iter(reversed(self.graph.nodes)), None)
+
+    def _erase_after(self, last: fx.Node | None) -> None:
+        for node in reversed(self.graph.nodes):
+            if node is last:
+                break
+            if node.op != "get_attr":  # torch.fx hands those out again
+                self.graph.erase_node(node)
+
+
+def _same_random_numbers(model: nn.Module) -> Any:
+    """Return a context that puts the random number generators back as it found them."""
+    return torch.random.fork_rng({t.device for _, t in tensors_of(model) if t.is_cuda})
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # it comes from the user's code
+        raise _untraceable(f"{what}{_place(error)}: {_gist(error)}") from error
+
+
+def _untraceable(reason: str) -> FoldError:
+    return FoldError(f"the model cannot be traced, as {reason}. {_ADVICE}")
+
+
+def _place(error: Exception) -> str:
+    """Locate the last line of the model's own code that ran."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "numbn", "contextlib"):
+            return f" at line {line} of {frame.f_code.co_filename}"
+    return ""
+
+
+def _gist(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
