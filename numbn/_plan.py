@@ -91,7 +91,8 @@ class Plan:
         channel_shape = tuple(x.shape[axis] for axis in self.channel_axes)
         channel_order = tuple(self.channel_axes.index(axis) for axis in parts[1])
 
-        is_double = operation.precise or any(spec.dtype == FLOAT64 for spec in named.values())
+        users_types = [spec.dtype for name, spec in named.items() if not name.startswith("stats.")]
+        is_double = operation.precise or FLOAT64 in users_types
         result_type = FLOAT64 if is_double else FLOAT32
         make_output = library.allocator(x.shape, x.order, x.dtype)
         make_result = library.allocator(channel_shape, channel_order, result_type)

@@ -1,5 +1,7 @@
 """A bad argument raises an error that names it, before anything is written."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -137,9 +139,7 @@ ANYTHING = st.one_of(
 def test_any_arguments_give_a_result_or_a_clear_error(changes):
     options = {"x": np.ones((2, 3), "f4")} | changes
     try:
-        y = numbn.batch_norm(**options)
+        assert numbn.batch_norm(**options).shape == np.shape(options["x"])
     except (TypeError, ValueError) as error:
-        named = [name for name in [*options, "running_mean"] if name in str(error)]
-        assert named, error
-    else:
-        assert y.shape == np.shape(options["x"])
+        if not re.match("|".join([*options, "running_mean", "channel_axis"]), str(error)):
+            raise

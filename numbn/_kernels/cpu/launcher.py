@@ -62,8 +62,11 @@ class Launcher:
         self._call(job, self._arguments(arrays, settings, workspace), _FUSED, 0)
 
     def _arguments(self, arrays: Sequence[Any], settings: Sequence[float], workspace: Any) -> bytes:
-        own = id(workspace) if self._field else workspace.ctypes.data
-        return self._pack(*settings, own, *map(self._handle, arrays))
+        handle = self._handle
+        if self._field:
+            return self._pack(*settings, handle(workspace), *map(handle, arrays))
+        addresses = [0 if array is None else handle(array) for array in arrays]
+        return self._pack(*settings, workspace.ctypes.data, *addresses)
 
     def _run_in_parallel(self, arrays: Sequence[Any], settings: Sequence[float]) -> bool:
         most = numba.config.NUMBA_NUM_THREADS
