@@ -1,0 +1,21 @@
+"""PyTorch's batch norm layers on numbn's kernels, and folding of live models."""
+
+from .._optional import require
+
+require("torch", extra="torch", purpose="numbn.torch")
+
+from ._convert import convert  # noqa: E402
+from ._folding import fold, load_folded  # noqa: E402
+from ._functional import batch_norm  # noqa: E402
+from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm  # noqa: E402
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "SyncBatchNorm",
+    "batch_norm",
+    "convert",
+    "fold",
+    "load_folded",
+]

@@ -1,0 +1,81 @@
+"""A converted model is the same model."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import numbn.torch as nbt
+
+from ..graph.test_real_models import resnet18
+
+
+class WithActivation(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+class WithMethod(nn.BatchNorm1d):
+    def width(self):
+        return self.num_features
+
+
+def test_a_resnet_trains_as_the_original_does():
+    original = resnet18(nn).double().train()
+    converted = nbt.convert(copy.deepcopy(original))
+    assert sum(type(module) is nbt.BatchNorm2d for module in converted.modules()) == 20
+    images = torch.randn(20, 4, 3, 40, 40, dtype=torch.float64)
+    labels = torch.randint(10, (20, 4))
+
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        for x, y in zip(images, labels, strict=True):
+            optimizer.zero_grad()
+            (loss := nn.functional.cross_entropy(model(x), y)).backward()
+            optimizer.step()
+            yield loss.item()
+
+    assert_close(list(train(converted)), list(train(original)), rtol=1e-9, atol=0)
+    assert_close(converted.state_dict(), original.state_dict(), rtol=1e-9, atol=1e-10)
+    assert not any(original.load_state_dict(converted.state_dict()))
+    assert not any(converted.load_state_dict(original.state_dict()))
+
+
+def test_parameters_hooks_and_modes_are_kept():
+    model, calls = nn.Sequential(nn.BatchNorm1d(3).eval(), nn.BatchNorm1d(3)), []
+    model[0].register_forward_hook(lambda *_: calls.append("hook"))
+    parameters = list(model.parameters())
+    assert nbt.convert(model) is model
+    model(torch.randn(4, 3))
+    assert calls == ["hook"]
+    assert [(type(m), m.training) for m in model] == [(nbt.BatchNorm1d, t) for t in (False, True)]
+    assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
+
+
+def test_a_subclass_with_its_own_forward_is_left():
+    assert type(nbt.convert(WithActivation(3))) is WithActivation
+    with pytest.warns(UserWarning, match="0 has its own forward, and is not synchronized"):
+        nbt.convert(nn.Sequential(WithActivation(3)), sync=True)
+
+
+@pytest.mark.parametrize(("sync", "ours"), [(False, nbt.BatchNorm1d), (True, nbt.SyncBatchNorm)])
+def test_other_subclasses_keep_what_they_add(sync, ours):
+    layer = nbt.convert(nbt.convert(WithMethod(3)), sync=sync)
+    for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert isinstance(twin, ours)
+        assert twin.width() == 3
+        assert "Normalize" in twin(torch.randn(4, 3)).grad_fn.name()
+
+
+def test_lazy_and_synchronized_norms():
+    model = nbt.convert(nn.Sequential(nn.LazyBatchNorm1d(), nn.SyncBatchNorm(3), nn.LayerNorm(3)))
+    model(torch.randn(4, 3))
+    assert list(map(type, model)) == [nbt.BatchNorm1d, nbt.SyncBatchNorm, nn.LayerNorm]
+
+
+def test_a_group_needs_sync():
+    with pytest.raises(ValueError, match="without sync=True"):
+        nbt.convert(nn.BatchNorm1d(3), process_group=object())

@@ -1,0 +1,154 @@
+"""With the rest of PyTorch, a converted model gives right results or a clear error."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import func, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import numbn.torch as nbt
+
+from ..processes import run_python
+
+
+@pytest.fixture
+def models():
+    theirs = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Tanh()).double()
+    theirs(torch.randn(4, 2, 3, 3).double())
+    return nbt.convert(copy.deepcopy(theirs)), theirs
+
+
+@pytest.fixture
+def x():
+    return torch.randn(4, 2, 3, 3, dtype=torch.float64)
+
+
+def step(model, x):
+    y = model(x)
+    return y, torch.autograd.grad(y.square().sum(), list(model.parameters())), list(model.buffers())
+
+
+@pytest.mark.parametrize(("backend", "training"), [("inductor", True), ("aot_eager", False)])
+def test_compiles_as_one_graph(models, x, backend, training):
+    ours, theirs = (model.train(training) for model in models)
+    compiled = torch.compile(ours, fullgraph=True, backend=backend)
+    for batch in (x, x[1:]):
+        assert_close(step(compiled, batch), step(theirs, batch))
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"momentum": None}], ids=str)
+def test_a_compiled_layer_keeps_the_kernels_accuracy(options):
+    x = 1e4 + torch.randn(4096, 3)
+    layer = torch.compile(nbt.BatchNorm1d(3, **options), backend="aot_eager")
+    assert_close(layer(x), nbt.BatchNorm1d(3, **options)(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_nested_func_grad_through_functional_call(models, x, training):
+    def outer_gradient(model):
+        def loss(parameters, buffers):
+            buffers = {name: tensor.clone() for name, tensor in buffers.items()}
+            return func.functional_call(model, (parameters, buffers), x).square().sum()
+
+        def adapted_loss(parameters, buffers):
+            gradients = func.grad(loss)(parameters, buffers)
+            return loss({n: p - 0.1 * gradients[n] for n, p in parameters.items()}, buffers)
+
+        return func.grad(adapted_loss)(dict(model.named_parameters()), dict(model.named_buffers()))
+
+    assert_close(*(outer_gradient(model.train(training)) for model in models))
+
+
+def test_vjp_checkpointing_and_inference_mode(models, x):
+    def outcomes(model):
+        leaf = x.clone().requires_grad_()
+        recomputed = torch.autograd.grad(checkpoint(model, leaf, use_reentrant=False).sum(), leaf)
+        y, pull_back = func.vjp(model.eval(), x)
+        with torch.inference_mode():
+            inferred = model(x)
+        return recomputed, pull_back(y), inferred
+
+    assert_close(*map(outcomes, models))
+
+
+def test_copies_and_pickles(models, x):
+    ours, theirs = models
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert type(twin[1]) is nbt.BatchNorm2d
+        assert_close(twin(x), theirs(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: make_fx(model)(x),
+    ],
+    ids=["jit", "export", "make_fx"],
+)
+def test_tracers_record_pytorchs_own_operator(models, x, trace):
+    ours, theirs = (model.eval() for model in models)
+    assert_close(trace(ours, x)(2 * x), theirs(2 * x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_exports_to_onnx(models, x, tmp_path, dynamo):
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript" if dynamo else "onnx")
+    (ours, theirs), x = (model.float().eval() for model in models), x.float()
+    torch.onnx.export(ours, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
+    (y,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": 2 * x.numpy()})
+    assert_close(torch.from_numpy(y), theirs(2 * x))
+
+
+def third_derivative(model, x):
+    value = model(x.requires_grad_())
+    for _ in range(3):
+        (value,) = torch.autograd.grad(value.square().sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (third_derivative, "no third derivative"),
+        (lambda model, x: func.jvp(model, (x,), (x,)), "no forward-mode derivative"),
+        (lambda model, x: func.vmap(model)(x[None]), "no rule for vmap"),
+        (lambda model, x: func.jacrev(model)(x), "no rule for vmap"),
+    ],
+)
+def test_what_is_not_supported_says_so(models, x, attempt, message):
+    with pytest.raises(NotImplementedError, match=message):
+        attempt(models[0].eval(), x)
+
+
+def test_follows_pytorchs_threads_and_works_in_forked_workers():
+    run_python(
+        """
+        import numba, pytest, torch
+        import numbn.torch
+
+        x = torch.randn(32, 8, 32, 32)
+        normalize = lambda *_: numbn.torch.batch_norm(x, None, None, training=True)
+        torch.set_num_threads(1)
+        alone = normalize()
+        with pytest.raises(ValueError, match="not initialized"):
+            numba.threading_layer()
+
+        torch.set_num_threads(2)
+        assert torch.equal(normalize(), alone)
+        assert numba.threading_layer() and torch.get_num_threads() == 2
+
+        loader = torch.utils.data.DataLoader(
+            range(4), num_workers=2, collate_fn=normalize, multiprocessing_context="fork"
+        )
+        assert [torch.equal(y, alone) for y in loader] == [True] * 4
+    """,
+        NUMBA_NUM_THREADS="3",
+    )
