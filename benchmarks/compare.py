@@ -1,0 +1,139 @@
+"""Print numbn's speed and error beside its peers' and the floor: python -m benchmarks.compare"""
+
+import argparse
+import importlib.util
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .contenders import PEERS, ours
+from .floor import floor
+from .grid import DTYPES, EPS, GRID, OFF_GRID, OPERATIONS, Batch, Shape
+from .timing import race
+
+LARGE = 4_000_000  # bytes of input from which the floor is memory, not the cost of a call
+_MOST_ERROR = {"float32": 2e-6, "float64": 1e-12, "float16": 2**-10, "bfloat16": 2**-7}
+
+
+class Cell(NamedTuple):
+    shape: str
+    operation: str
+    nbytes: int
+    seconds: dict[str, float]
+    errors: dict[str, float]
+
+    @property
+    def speedup(self) -> float:
+        """Over the fastest peer."""
+        peers = [time for name, time in self.seconds.items() if name in PEERS]
+        return min(peers, default=float("nan")) / self.seconds["numbn"]
+
+    @property
+    def over_floor(self) -> float:
+        return self.seconds["numbn"] / self.seconds["floor"]
+
+
+def _expected(batch: Batch, operation: str) -> np.ndarray:
+    from tests.reference import Reference
+
+    given = (batch.mean, batch.var) if operation == "inference" else ()
+    reference = Reference(batch.x, batch.gamma, (batch.axis,), EPS, *given)
+    if operation == "backward":
+        return reference.backward(batch.gy)[0]
+    if operation == "second order":
+        return reference.double_backward(batch.gy, batch.ggx, batch.gggamma, batch.ggbeta)[0]
+    return reference.forward(batch.beta)
+
+
+def _error(result: Any, expected: np.ndarray, axis: int) -> float:
+    if hasattr(result, "movedim"):  # a tensor
+        result = result.detach().movedim(1, axis).double()
+    return float(np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max())
+
+
+def measure(shape: Shape, dtype: str, peers: Sequence[str]) -> Iterator[Cell]:
+    batch = Batch.random(shape, dtype)
+    contenders = {"numbn": ours(batch)} | {name: PEERS[name](batch) for name in peers}
+    for operation in OPERATIONS:
+        calls = {name: own[operation] for name, own in contenders.items() if operation in own}
+        expected = _expected(batch, operation)
+        errors = {name: _error(call()[0], expected, batch.axis) for name, call in calls.items()}
+        if not errors["numbn"] <= _MOST_ERROR[dtype]:
+            raise SystemExit(f"{operation} on {shape} is off by {errors['numbn']:.1e}")
+        del expected
+        seconds = race(calls | {"floor": floor(batch)[operation]})
+        yield Cell(str(shape), operation, batch.x.nbytes, seconds, errors)
+
+
+def print_row(*columns: object) -> None:
+    first, second, *others = map(str, columns)
+    print(f"| {first:<18} | {second:<12} |", *(f"{text:>9} |" for text in others), flush=True)
+
+
+def print_heading(*columns: str) -> None:
+    print()
+    print_row(*columns)
+    print_row("-" * 18, "-" * 12, *["-" * 8 + ":"] * (len(columns) - 2))
+
+
+def microseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
+
+
+def print_summary(cells: Sequence[Cell], names: Sequence[str]) -> None:
+    print_heading("worst cell", "operation", "its ratio", "speedup", "÷ floor", *names)
+    for operation in OPERATIONS:
+        own = [cell for cell in cells if cell.operation == operation]
+        worst = min(own, key=lambda cell: cell.speedup)
+        large = [cell.over_floor for cell in own if cell.nbytes >= LARGE]
+        errors = [[cell.errors[name] for cell in own if name in cell.errors] for name in names]
+        print_row(
+            worst.shape,
+            operation,
+            f"{worst.speedup:.2f}",
+            f"{geometric_mean(cell.speedup for cell in own):.2f}" if len(names) > 1 else "",
+            f"{geometric_mean(large):.2f}" if large else "",
+            *(f"{max(each):.0e}" if each else "" for each in errors),
+        )
+    print(
+        "\nspeedup: over each cell's fastest peer, by geometric mean. ÷ floor: likewise, for inputs"
+        "\nof 4 MB and more. Under each name: its largest error, relative to the largest value."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
+    parser.add_argument("--shapes", nargs="+", choices=GRID | OFF_GRID, metavar="SHAPE")
+    parser.add_argument("--off-grid", action="store_true", help="odd shapes, in place of the grid")
+    parser.add_argument("--chart", type=Path, help="also draw the speedups, as .svg or .png")
+    options = parser.parse_args()
+    peers = options.peers
+    if peers is None:
+        peers = [n for n in PEERS if importlib.util.find_spec("jax" if n == "jax" else "torch")]
+    if options.chart and not peers:
+        parser.error("--chart needs a peer: install PyTorch or JAX")
+
+    names, cells = ["numbn", *peers], []
+    print(f"Median microseconds per call, {options.dtype}")
+    print_heading("shape", "operation", *names, "floor", "speedup", "÷ floor")
+    for shape in options.shapes or (OFF_GRID if options.off_grid else GRID):
+        for cell in measure((GRID | OFF_GRID)[shape], options.dtype, peers):
+            cells.append(cell)
+            times = [microseconds(cell.seconds.get(name)) for name in [*names, "floor"]]
+            print_row(
+                shape, cell.operation, *times, f"{cell.speedup:.2f}", f"{cell.over_floor:.2f}"
+            )
+    print_summary(cells, names)
+    if options.chart:
+        from .chart import draw
+
+        draw(cells, options.dtype, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""asv: the CPU engine's time, distance from the floor, memory and start-up."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+
+from .contenders import ours
+from .floor import floor
+from .grid import DTYPES, GRID, OPERATIONS, Batch, Shape
+from .timing import race
+
+
+class Operations:
+    params = (list(GRID), OPERATIONS, list(DTYPES))
+    param_names = ("shape", "operation", "dtype")
+    rounds, repeat = 1, (5, 20, 0.5)
+
+    def setup(self, shape: str, operation: str, dtype: str) -> None:
+        self.call = ours(_batch(shape, dtype))[operation]
+        self.call()
+
+    def time_call(self, *_: str) -> None:
+        self.call()
+
+
+class Floor:
+    params = (list(GRID), OPERATIONS)
+    param_names = ("shape", "operation")
+    unit = "× floor"
+
+    def track_time_over_floor(self, shape: str, operation: str) -> float:
+        batch = _batch(shape, "float32")
+        seconds = race({"numbn": ours(batch)[operation], "floor": floor(batch)[operation]})
+        return seconds["numbn"] / seconds["floor"]
+
+
+class Memory:
+    params = (("32x64x56x56", "32x56x56x64 last", "4096x1024"), OPERATIONS)
+    param_names = ("shape", "operation")
+
+    def setup(self, shape: str, operation: str) -> None:
+        self.call = ours(_batch(shape, "float32"))[operation]
+        self.call()
+
+    def peakmem_process(self, *_: str) -> None:
+        self.call()
+
+    def track_workspace(self, *_: str) -> int:
+        """The most that a call holds beyond what it returns."""
+        tracemalloc.start()
+        results = self.call()
+        returned, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        del results
+        return peak - returned
+
+    track_workspace.unit = "bytes"  # type: ignore[attr-defined]
+
+
+class Growth:
+    params = (("planar", "channels last"), OPERATIONS)
+    param_names = ("layout", "operation")
+    unit = "ratio"
+    timeout = 300
+
+    def track_time_of_ten_times_the_batch(self, layout: str, operation: str) -> float:
+        sizes, axis = ((64, 56, 56), 1) if layout == "planar" else ((56, 56, 64), 3)
+        calls = {str(n): ours(Batch.random(Shape((n, *sizes), axis)))[operation] for n in (96, 960)}
+        seconds = race(calls, rounds=5)
+        return seconds["960"] / seconds["96"]
+
+
+class StartUp:
+    """A new process that imports numbn and normalizes a batch large enough for the threads."""
+
+    params = ("cold", "warm")
+    param_names = ("cache",)
+    unit = "seconds"
+
+    def track_import_and_first_call(self, cache: str) -> float:
+        code = "import numbn, numpy; numbn.batch_norm(numpy.ones((32, 64, 14, 14), 'f4'))"
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in range(1 if cache == "cold" else 2):
+                start = time.perf_counter()
+                environment = os.environ | {"NUMBA_CACHE_DIR": folder}
+                subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+            return time.perf_counter() - start
+
+
+def timeraw_import() -> str:
+    return "from numbn import batch_norm"
+
+
+@functools.cache
+def _batch(shape: str, dtype: str) -> Batch:
+    """asv sets up again before every sample."""
+    return Batch.random(GRID[shape], dtype)

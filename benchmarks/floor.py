@@ -1,0 +1,37 @@
+"""The floor: threaded loops that read each input once and write each output once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from .grid import Batch
+
+
+@numba.njit(parallel=True, cache=True)
+def _one_to_one(x: Any, y: Any) -> None:
+    for i in numba.prange(x.size):
+        y[i] = ~x[i]
+
+
+@numba.njit(parallel=True, cache=True)
+def _two_to_one(x: Any, g: Any, y: Any) -> None:
+    for i in numba.prange(x.size):
+        y[i] = x[i] ^ g[i]
+
+
+@numba.njit(parallel=True, cache=True)
+def _three_to_two(x: Any, g: Any, u: Any, y: Any, z: Any) -> None:
+    for i in numba.prange(x.size):
+        y[i], z[i] = x[i] ^ g[i], x[i] ^ u[i]
+
+
+def floor(batch: Batch) -> dict[str, Callable[[], Any]]:
+    x, g, u = (array.reshape(-1).view(f"u{array.itemsize}") for array in batch[:3])
+    return {
+        "inference": lambda: _one_to_one(x, np.empty_like(x)),
+        "forward": lambda: _one_to_one(x, np.empty_like(x)),
+        "backward": lambda: _two_to_one(x, g, np.empty_like(x)),
+        "second order": lambda: _three_to_two(x, g, u, np.empty_like(x), np.empty_like(x)),
+    }
