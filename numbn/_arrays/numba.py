@@ -102,9 +102,8 @@ def joint(first: Library, later: Library) -> Library | None:
 
 
 def upload(index: int, values: np.ndarray) -> Array:
-    bits = np.array(values, order="C").view(f"u{values.itemsize}")  # bfloat16 exports no buffer
     with driver.using(index):
-        array = cuda.to_device(bits).view(values.dtype)
+        array = driver.to_device(np.array(values, order="C"))
         cuda.synchronize()
     return array
 

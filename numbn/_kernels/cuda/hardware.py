@@ -6,8 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from numba import cuda
 from numba.cuda import types
+from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import driver
 from numba.cuda.cudadrv.error import CudaSupportError
 
@@ -45,6 +47,12 @@ def address_of(array: Any) -> int:
 
 def handle_of(stream: Any) -> int:
     return int(stream.__cuda_stream__()[1]) if stream else 0
+
+
+def to_device(values: np.ndarray) -> Any:
+    """Any C-contiguous array. `cuda.to_device` itself takes no bfloat16, which has no buffer."""
+    memory = cuda.to_device(values.reshape(-1).view(np.uint8)).gpu_data
+    return DeviceNDArray(values.shape, values.strides, values.dtype, gpu_data=memory)
 
 
 @functools.cache

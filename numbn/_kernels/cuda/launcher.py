@@ -66,12 +66,15 @@ class Launcher:
         results = addresses[self._results :] + given[len(given) - self._work.operation.updated :]
         alignment = math.gcd(tiling.PACK, *inputs, *outputs)
 
-        with driver.using(place.index):
-            if (plan := self._schedules.get(alignment)) is None:
+        if (plan := self._schedules.get(alignment)) is None:
+            with driver.using(place.index):
                 plan = self._schedules[alignment] = self._schedule(alignment)
-            stream, workspace = place.stream(), plan.workspace()
-            partials = place.address(workspace)
-            coefficients = partials + plan.coefficients
+        # The library may switch devices as it allocates, so this comes before the context is set.
+        stream, workspace = place.stream(), plan.workspace()
+        partials = place.address(workspace)
+        coefficients = partials + plan.coefficients
+
+        with driver.using(place.index):
             if plan.reduce:
                 mean = given[0] if given else 0
                 plan.reduce(stream, *plan.data, inputs, partials, mean, self._given_kinds)

@@ -47,6 +47,7 @@ def _prepare(device: int, target: Spec, origin: Spec) -> Callable[[int, int, int
 def rearrange(place: Place, target: Array, origin: Array) -> None:
     """Copy `origin` to `target`, which has the same shape and type."""
     if 0 not in target.shape:
+        stream = place.stream()
         with driver.using(place.index):
             launch = _prepare(place.index, place.spec(target), place.spec(origin))
-            launch(place.stream(), place.address(target), place.address(origin))
+            launch(stream, place.address(target), place.address(origin))

@@ -150,6 +150,10 @@ def handle_of(stream: Any) -> int:
     return 0
 
 
+def to_device(values: np.ndarray) -> Any:
+    return cuda.to_device(values)
+
+
 @contextlib.contextmanager
 def using(device: int) -> Iterator[None]:
     with _one_launch_at_a_time:
