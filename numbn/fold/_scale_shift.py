@@ -62,6 +62,13 @@ class ScaleShift:
             both._input_size = np.broadcast_to(self._input_size, both.scale.shape)
         return both
 
+    def _take(self, channels: Array) -> "ScaleShift":
+        """Return the map of the channels at these flat indices."""
+        taken = ScaleShift(self.scale.ravel()[channels], self.shift.ravel()[channels])
+        if self._input_size is not None:
+            taken._input_size = self._input_size.ravel()[channels]
+        return taken
+
     def __repr__(self) -> str:
         return f"ScaleShift(scale={self.scale!r}, shift={self.shift!r})"
 

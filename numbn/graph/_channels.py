@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ..fold import FoldError, ScaleShift
+from ..fold import FoldError
 from ..fold._floats import Array
 from ._constants import LIMIT
 from ._roles import Scaling
@@ -41,8 +41,7 @@ class Channels:
 
     def pick(self, scaling: Scaling) -> Scaling:
         """Return `scaling` as it applies to the value that these channels are placed in."""
-        scale, shift = scaling.map.scale.ravel(), scaling.map.shift.ravel()
-        picked = ScaleShift(scale[self.index], shift[self.index])
+        picked = scaling.map._take(self.index)
         return Scaling(picked, None if self.uniform else self.axis, scaling.dtype)
 
     def reshaped(self, shape: Shape) -> Self:
