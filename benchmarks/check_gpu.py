@@ -1,6 +1,7 @@
 """Test and time numbn on this machine's NVIDIA GPU, in 8 minutes: python -m benchmarks.check_gpu"""
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import subprocess
@@ -41,6 +42,8 @@ def compile_kernels(deadline: float) -> None:
 
 def run_tests(deadline: float) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "tests/engine", "tests/cuda", "-k", "gpu_"]
+    if importlib.util.find_spec("xdist"):  # most of the time goes to the NumPy reference
+        command += ["-n", str(_WORKERS)]
     try:
         done = subprocess.run(
             command, cwd=Path(__file__).parents[1], timeout=deadline - time.monotonic()

@@ -75,7 +75,8 @@ class NumbaGpu(Gpu):
 
         array = np.asarray(array)
         memory, offset = memory_of(array)
-        data = cuda.to_device(memory).gpu_data.view(offset)
+        whole = cuda.to_device(memory)  # unless it has a name, it is freed before it is viewed
+        data = whole.gpu_data.view(offset)
         return DeviceNDArray(array.shape, array.strides, array.dtype, gpu_data=data)
 
     def get(self, array):

@@ -127,6 +127,11 @@ def test_squares_may_be_beyond_float32(gpu, case, scale, dtype):
     assert_first_order_is_right(gpu, x, gy, eps=0.0)
 
 
+def test_tiny_deviations_are_noticed_though_they_cancel(gpu):
+    x = np.float32([[-1e-25], [0], [1e-25]])
+    np.testing.assert_allclose(gpu.get(numbn.moments(gpu.put(x)).var), x.var(0, float), 1e-12)
+
+
 def test_the_same_call_gives_the_same_bits(gpu, case):
     np.testing.assert_equal(run_all(gpu, case), run_all(gpu, case))
 

@@ -73,7 +73,7 @@ def expected_all(case, axes=(1,), eps=1e-5, decay=0.9):
     return dict(zip(RESULTS, results, strict=True))
 
 
-def assert_close(actual, expected, name="", data=None):
+def assert_close(actual, expected, name="", data=None, noise=0.0):
     """Within the bound for the type, relative to the largest value. `data` is x's type."""
     assert actual.shape == expected.shape, name
     largest = np.abs(expected).max(initial=0.0)
@@ -81,15 +81,24 @@ def assert_close(actual, expected, name="", data=None):
         bound = float(np.spacing(np.asarray(largest).astype(actual.dtype)))
     else:
         is_double = actual.dtype == np.float64 and data in (None, np.dtype(np.float64))
-        bound = (1e-12 if is_double else 2e-6) * largest
+        bound = 1e-12 * largest if is_double else max(2e-6 * largest, noise)
     error = np.abs(actual.astype(np.float64) - expected).max(initial=0.0)
     assert error <= bound, f"{name} is off by {error:.3g}, where {bound:.3g} is allowed"
 
 
-def assert_all_right(device, case, axes=(1,), **options):
+def noise_of_sums(device, case):
+    """A lone channel's sum may cancel to far less than its usual √m. A GPU adds in float32, so its
+    error then stays in proportion to √m, where the CPU's shrinks with the sum."""
+    count = case["x"].size / case["gamma"].size
+    return 2e-7 * count**0.5 if device.layer_device == "cuda" else 0.0
+
+
+def assert_all_right(device, case, axes=(1,), sum_noise=0.0, **options):
+    """`sum_noise` is an absolute error that the per-channel gradients may have in any case."""
     actual = run_all(device, case, axes, **options)
     for name, expected in expected_all(case, axes, **options).items():
-        assert_close(actual[name], expected, name, case["x"].dtype)
+        is_sum = name.partition("/")[2].startswith(("ggamma", "gbeta", "gmean", "gvar"))
+        assert_close(actual[name], expected, name, case["x"].dtype, sum_noise * is_sum)
     return actual
 
 

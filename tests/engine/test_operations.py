@@ -16,6 +16,7 @@ from .support import (
     RESULTS,
     assert_all_right,
     in_order,
+    noise_of_sums,
     random_case,
     run_all,
 )
@@ -71,7 +72,8 @@ def scattered(data, array):
 def test_any_shape_axes_strides_and_types(device, dtype, arrangement, parameters, data):
     shape, axes = arrangement
     case = random_case(np.random.default_rng(0), shape, axes, dtype, 3.0, parameters)
-    assert_all_right(device, {name: scattered(data, array) for name, array in case.items()}, axes)
+    case = {name: scattered(data, array) for name, array in case.items()}
+    assert_all_right(device, case, axes, noise_of_sums(device, case))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)

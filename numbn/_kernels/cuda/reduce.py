@@ -27,7 +27,8 @@ from .walking import Walk, advance, channel_of, index_at, start, walk_of
 _ZERO = np.float32(0.0)  # a literal would be float64, and would spread
 _TINY = 2.0**-55  # products of smaller numbers lose digits in float32
 
-Totals = tuple[Reals, Reals]  # the sums of the deviations from the origin, and of their terms
+# The sums of the deviations from the origin, of their terms, and of their magnitudes.
+Totals = tuple[Reals, Reals, Reals]
 
 
 @formula
@@ -46,14 +47,24 @@ def _deviation(exists: bool, value: Real, origin: Real) -> Real:
 
 
 @formula
+def _magnitude(value: Real) -> Real:
+    return abs(value)
+
+
+@formula
 def _lane_totals(terms: Any, exists: bool, values: Reals, origin: Reals) -> Totals:
     deviations = gpu.each(_deviation, (exists,), values, origin)
-    return deviations, terms(deviations, _ZERO)
+    return deviations, terms(deviations, _ZERO), gpu.each(_magnitude, (), deviations)
 
 
 @formula
 def _pack_totals(terms: Any, origins: Any, index: int, pack: Any) -> tuple[Totals, ...]:
     return gpu.each(_lane_totals, (terms, index >= 0), pack, origins)
+
+
+@formula
+def _widened(values: Reals) -> Reals:
+    return gpu.each(to_float64, (), values)
 
 
 @formula
@@ -64,7 +75,7 @@ def _scaled(factor: Real, value: Real) -> Real:
 @formula
 def _about_pivot(terms: Any, count: Real, origin: Reals, totals: Totals, pivot: Real) -> Reals:
     """Σterms(values, pivot), in float64."""
-    origin = gpu.each(to_float64, (), origin)
+    origin = _widened(origin)
     centre = gpu.each(_scaled, (average(1.0, count),), totals[0])
     # x meets its pivot before its mean deviation, which a large origin would swallow.
     means = centre[:1] + gpu.plus(origin, centre)[1:]
@@ -73,14 +84,14 @@ def _about_pivot(terms: Any, count: Real, origin: Reals, totals: Totals, pivot: 
 
 
 @formula
-def _is_tiny(deviations: Real) -> Real:
-    return 1.0 if 0.0 < abs(deviations) < _TINY else 0.0
+def _is_tiny(magnitudes: Real) -> Real:
+    return 1.0 if 0.0 < magnitudes < _TINY else 0.0
 
 
 @formula
 def _left_float32_range(totals: Totals) -> bool:
     is_finite = abs(gpu.total(totals[1])) < math.inf
-    return not is_finite or gpu.total(gpu.each(_is_tiny, (), totals[0])) > 0.0
+    return not is_finite or gpu.total(gpu.each(_is_tiny, (), totals[2])) > 0.0
 
 
 @formula
@@ -88,12 +99,12 @@ def _sum_slowly(
     terms: Any, tiling: Tiling, walk: Walk, inputs: Any, lanes: tuple[int, int], pivot: Real
 ) -> Reals:
     """A slot's sums again, an element at a time in float64, for data beyond about 1e±17."""
-    sums = terms(gpu.each(to_float64, (), gpu.load(inputs, (-1,), (0,))[0][0]), 0.0)
+    sums = terms(_widened(gpu.load(inputs, (-1,), (0,))[0][0]), 0.0)
     for step in range(walk.steps):
         index = index_at(tiling, walk, step)
         for lane in range(lanes[0], lanes[1]):
             values = gpu.load(inputs, (index + lane,), (0,))[0][0]
-            sums = gpu.plus(sums, terms(gpu.each(to_float64, (), values), pivot))
+            sums = gpu.plus(sums, terms(_widened(values), pivot))
     return sums
 
 
@@ -140,8 +151,7 @@ def source(reduction: Reduction, arrays: int, element: str, is_planar: bool, wid
 
         count = np.float64(walk.steps * per_slot)
         for slot in range(len(slots)):
-            origin, (deviations, products) = origins[slot], totals[slot]
-            wide = gpu.each(to_float64, (), deviations), gpu.each(to_float64, (), products)
+            origin, wide = origins[slot], gpu.each(_widened, (), totals[slot])
             if finds_mean:
                 pivot = np.float64(origin[0])
             else:
