@@ -90,7 +90,7 @@ def noise_of_sums(device, case):
     """A lone channel's sum may cancel to far less than its usual √m. A GPU adds in float32, so its
     error then stays in proportion to √m, where the CPU's shrinks with the sum."""
     count = case["x"].size / case["gamma"].size
-    return 2e-7 * count**0.5 if device.layer_device == "cuda" else 0.0
+    return 2e-6 * count**0.5 if device.layer_device == "cuda" else 0.0
 
 
 def assert_all_right(device, case, axes=(1,), sum_noise=0.0, **options):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import numbn
@@ -20,6 +20,9 @@ from .support import (
     random_case,
     run_all,
 )
+
+# Shrinking a failure would take the simulator minutes.
+SIMULATED_SEARCH = settings(max_examples=8, phases=[Phase.generate])
 
 
 @pytest.mark.filterwarnings("ignore:x has one value per channel")
@@ -63,7 +66,7 @@ def scattered(data, array):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@settings(max_examples=8 if SIMULATING else 60)
+@(SIMULATED_SEARCH if SIMULATING else settings(max_examples=60))
 @given(
     arrangement=arrangements(400 if SIMULATING else 20_000),
     parameters=st.sampled_from(FLOATS),

@@ -139,19 +139,23 @@ def source(reduction: Reduction, arrays: int, element: str, is_planar: bool, wid
         origins = gpu.each(_origin, (), samples[0], samples[1], samples[2])
         lane_origins = gpu.each(member, (origins, 0), slot_of_lane)
 
-        totals = _pack_totals(terms, origins, -1, origins)
+        totals = excess = _pack_totals(terms, origins, -1, origins)
         while cursor.left > 0:
             indexes, cursor = advance(cursor)
             packs = gpu.load(inputs, indexes, lanes)
             by_lane = gpu.total(gpu.each(_pack_totals, (terms, lane_origins), indexes, packs))
             if is_planar:
-                totals = gpu.plus(totals, (gpu.total(by_lane),))
+                # All lanes feed one sum, which would grow long enough to round: Kahan's method.
+                addend = gpu.minus((gpu.total(by_lane),), excess)
+                before, totals = totals, gpu.plus(totals, addend)
+                excess = gpu.minus(gpu.minus(totals, before), addend)
             else:
                 totals = gpu.plus(totals, by_lane)
 
         count = np.float64(walk.steps * per_slot)
         for slot in range(len(slots)):
             origin, wide = origins[slot], gpu.each(_widened, (), totals[slot])
+            wide = gpu.minus(wide, gpu.each(_widened, (), excess[slot]))
             if finds_mean:
                 pivot = np.float64(origin[0])
             else:
