@@ -1,0 +1,67 @@
+"""The examples in the docs, the docstrings and examples/ run."""
+
+import doctest
+import importlib
+import re
+
+import pytest
+
+from .processes import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONAL = ("onnx", "onnxruntime", "torch")
+NEEDS_MORE = re.compile(r"import (timm|cupy)")  # a download, or a GPU
+
+
+def python_blocks(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    return [block for block in blocks if not NEEDS_MORE.search(block)]
+
+
+@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    code = "\n".join(python_blocks(page))
+    for package in OPTIONAL:
+        if f"import {package}" in code:
+            pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, page.name, "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted((ROOT / "numbn").rglob("*.py")) if b">>>" in path.read_bytes()],
+    ids=lambda path: path.name,
+)
+def test_docstring_examples(path):
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module)
+    assert attempted
+    assert not failed
+
+
+def run_example(name):
+    return run_python(f"import runpy; runpy.run_path('examples/{name}.py', run_name='__main__')")
+
+
+def test_the_digits_network_learns_at_a_rate_that_only_norms_allow():
+    pytest.importorskip("sklearn")
+    scores = re.findall(r"([\d.]+)% +([\d.]+)%", run_example("digits"))
+    without, with_norms = map(float, scores[-1])
+    assert without < 50 < 95 < with_norms
+
+
+def test_the_gradient_penalty_is_the_same_after_convert():
+    pytest.importorskip("torch")
+    before, after = map(float, re.findall(r"loss of ([\d.]+)", run_example("gradient_penalty")))
+    assert after == pytest.approx(before, rel=1e-3)
