@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-import numpy as np
+
+from numbn._arrays.numpy import NUMPY
 
 from .grid import Batch
 
@@ -29,9 +30,10 @@ def _three_to_two(x: Any, g: Any, u: Any, y: Any, z: Any) -> None:
 
 def floor(batch: Batch) -> dict[str, Callable[[], Any]]:
     x, g, u = (array.reshape(-1).view(f"u{array.itemsize}") for array in batch[:3])
+    empty = NUMPY.allocator(x.shape, (0,), x.dtype)  # as the operations allocate
     return {
-        "inference": lambda: _one_to_one(x, np.empty_like(x)),
-        "forward": lambda: _one_to_one(x, np.empty_like(x)),
-        "backward": lambda: _two_to_one(x, g, np.empty_like(x)),
-        "second order": lambda: _three_to_two(x, g, u, np.empty_like(x), np.empty_like(x)),
+        "inference": lambda: _one_to_one(x, empty()),
+        "forward": lambda: _one_to_one(x, empty()),
+        "backward": lambda: _two_to_one(x, g, empty()),
+        "second order": lambda: _three_to_two(x, g, u, empty(), empty()),
     }

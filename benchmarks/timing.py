@@ -8,6 +8,7 @@ from typing import Any
 _QUIET = 0.03  # seconds for the previous contender's threads to stop spinning
 _WARM_UP = 0.01
 _TURN = 0.03
+_SLOW = 0.3  # a call this long gains nothing from a warm cache
 
 
 def _samples(call: Callable[[], Any], seconds: float) -> list[float]:
@@ -30,6 +31,7 @@ def race(calls: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[str, f
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_QUIET)
-            _samples(call, _WARM_UP)
+            if min(turns[name], default=0.0) < _SLOW:
+                _samples(call, _WARM_UP)
             turns[name].append(statistics.median(_samples(call, _TURN)))
     return {name: statistics.median(times) for name, times in turns.items()}

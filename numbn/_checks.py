@@ -46,6 +46,10 @@ def refuse_keywords(function: str, keywords: Mapping[str, object]) -> NoReturn:
     raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
 
 
+def channel_axis(value: Any) -> int | Axes | None:
+    return value if value is None or type(value) is int else integers("channel_axis", value)
+
+
 def integers(name: str, value: Any) -> tuple[int, ...]:
     """An integer or several, as a tuple."""
     several = isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) == 1

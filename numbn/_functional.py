@@ -90,11 +90,13 @@ def normalize(
     unbiased: bool = True,
 ) -> tuple[Array, Stats]:
     """The forward pass, with the options that its public callers fix."""
-    *_, running_mean, running_var, out = values
+    _, _, _, running_mean, running_var, out = values
     if (running_mean is None) != (running_var is None):
         raise ValueError("running_mean and running_var go together: pass both, or neither")
     eps, decay = _checks.eps(eps), _checks.decay(decay)
-    plan, arrays = plan_for(operations.FORWARD, values, channel_axis, keep_stats)
+    plan, arrays = plan_for(
+        operations.FORWARD, values, _checks.channel_axis(channel_axis), keep_stats
+    )
     if plan.count == 1:
         message = "x has one value per channel, so the result is beta whatever x holds"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -146,7 +148,7 @@ def _run_fixed(
     eps: float,
 ) -> list[Array]:
     settings = _checks.eps(eps), 0.0, 0.0
-    plan, arrays = plan_for(operation, values, channel_axis)
+    plan, arrays = plan_for(operation, values, _checks.channel_axis(channel_axis))
     return plan.run(arrays, settings)
 
 
@@ -224,6 +226,6 @@ def moments(x: Array, *, channel_axis: ChannelAxis = 1) -> Moments:
     >>> both.count, both.mean
     (3, array([2.]))
     """
-    plan, arrays = plan_for(operations.MOMENTS, (x, None), channel_axis)
+    plan, arrays = plan_for(operations.MOMENTS, (x, None), _checks.channel_axis(channel_axis))
     mean, residual, var = plan.run(arrays, _NO_SETTINGS)
     return Moments(plan.count, mean, var, _residual=residual)

@@ -5,12 +5,14 @@ call with the same ones only allocates and launches.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _checks
 from ._arrays import adopt
 from ._arrays.library import FLOAT32, FLOAT64, Array, Axes, Library, Spec
+from ._arrays.numpy import NUMPY
 from ._kernels.operations import Operation, Work
 
 _MOST_PLANS = 4096
@@ -18,17 +20,37 @@ _plans: dict[tuple[Any, ...], "Plan"] = {}
 
 
 def plan_for(
-    operation: Operation,
-    values: Sequence[Any],
-    channel_axis: _checks.ChannelAxis,
-    results: bool = True,
+    operation: Operation, values: Sequence[Any], axes: int | Axes | None, results: bool = True
 ) -> tuple["Plan", Sequence[Array]]:
     """Check `values`, which are the inputs, the given arrays and `out`, and plan the work."""
-    library, arrays = adopt(operation.arguments, values, operation.updated + 1)
-    plan = Plan.of(library, operation, arrays, channel_axis, results)
+    library: Library = NUMPY
+    if (key := NUMPY.key(values)) is None:
+        library, values = adopt(operation.arguments, values, operation.updated + 1)
+        key = library.key(values)
+    plan = _plans.get((operation, library, axes, results, key))
+    plan = plan or plan_in(library, operation, values, axes, results)
     for position, replaces in plan.written:
-        _checks.written(library, operation.arguments, arrays, position, replaces)
-    return plan, arrays
+        _checks.written(library, operation.arguments, values, position, replaces)
+    return plan, values
+
+
+def plan_in(
+    library: Library,
+    operation: Operation,
+    arrays: Sequence[Array],
+    axes: int | Axes | None,
+    results: bool = True,
+) -> "Plan":
+    """The plan for arrays that are known to be the library's, and not to overlap."""
+    key = operation, library, axes, results, library.key(arrays)
+    if (plan := _plans.get(key)) is None:
+        specs = [None if array is None else library.spec(array) for array in arrays]
+        channel_axis = None if axes is None else _checks.integers("channel_axis", axes)
+        plan = Plan(library, operation, specs, channel_axis, results)
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        _plans[key] = plan
+    return plan
 
 
 def _gather(order: Axes, shape: Sequence[int], channel_axes: Axes) -> tuple[Axes, Axes, Axes]:
@@ -41,27 +63,6 @@ def _gather(order: Axes, shape: Sequence[int], channel_axes: Axes) -> tuple[Axes
 
 class Plan:
     """One operation, on arrays of certain shapes, strides and types."""
-
-    @classmethod
-    def of(
-        cls,
-        library: Library,
-        operation: Operation,
-        arrays: Sequence[Array],
-        channel_axis: _checks.ChannelAxis,
-        results: bool = True,
-    ) -> "Plan":
-        axes: Any = channel_axis
-        if axes is not None and type(axes) is not int:
-            axes = _checks.integers("channel_axis", axes)
-        key = operation, library, axes, results, library.key(arrays)
-        if (plan := _plans.get(key)) is None:
-            specs = [None if array is None else library.spec(array) for array in arrays]
-            plan = cls(library, operation, specs, (axes,) if type(axes) is int else axes, results)
-            if len(_plans) >= _MOST_PLANS:
-                _plans.clear()
-            _plans[key] = plan
-        return plan
 
     def __init__(
         self,
@@ -124,7 +125,7 @@ class Plan:
 
     def run(self, arrays: Sequence[Array], settings: Sequence[float]) -> list[Array]:
         """The outputs, then the results."""
-        operands = [*arrays[: self._passed], *[make() for make in self._makers]]
+        operands = [*arrays[: self._passed], *map(operator.call, self._makers)]
         if self._stand_ins:
             self._run_on_stand_ins(operands, settings)
         else:

@@ -13,12 +13,6 @@ def adopt(
     names: Sequence[str], values: Sequence[object], written: int
 ) -> tuple[Library, Sequence[Array | None]]:
     """The library of the arguments, and each as an array of it. The last `written` are outputs."""
-    for value in values:
-        if type(value) is not np.ndarray and value is not None:
-            break
-    else:
-        return NUMPY, values
-
     chosen: Library | None = None
     libraries: dict[Library, str] = {}  # each with its first argument
     arrays: list[Array | None] = []

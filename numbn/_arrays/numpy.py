@@ -1,6 +1,8 @@
 """NumPy arrays."""
 
+import ctypes
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,11 +10,10 @@ import numpy as np
 
 from .._kernels import cpu
 from .._kernels.operations import Work
-from .library import Array, Axes, Launch, Library, Spec
+from .library import Array, Axes, Launch, Library, Spec, dense_strides
 
-# An ndarray's data pointer comes straight after its object header; NumPy's C API fixes that.
-# Kernels read it from there, since `.ctypes.data` would take longer than a small batch does.
-_DATA_FIELD = object.__basicsize__
+_PAGE = 4096
+_ALIGNED_FROM = 32 * _PAGE  # bytes
 
 
 class NumPy(Library):
@@ -20,43 +21,62 @@ class NumPy(Library):
         return "a NumPy array"
 
     def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        return tuple([a if a is None else (a.shape, a.strides, a.dtype) for a in arrays])
+        """None unless all are plain ndarrays, so that the usual call need look at each only once."""
+        key: list[Any] = []
+        for array in arrays:
+            if type(array) is np.ndarray:
+                key += array.shape, array.strides, array.dtype
+            elif array is None:
+                key.append(None)
+            else:
+                return None
+        return tuple(key)
 
     def spec(self, array: Array) -> Spec:
         return Spec(array.shape, array.strides, array.dtype)
 
     def address(self, array: Array) -> int:
-        return array.ctypes.data
+        return _address(array)
 
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
-        empty = functools.partial(np.empty, tuple(shape[axis] for axis in order), dtype)
-        if list(order) == sorted(order):
-            return empty
-        back = tuple(order.index(axis) for axis in range(len(shape)))
-        return lambda: empty().transpose(back)
+        nbytes = math.prod(shape) * dtype.itemsize
+        strides = dense_strides(shape, order, dtype.itemsize)
+        if nbytes < _ALIGNED_FROM:
+            if list(order) == sorted(order):
+                return functools.partial(np.empty, shape, dtype)
+            return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+
+        def at_a_page() -> Array:
+            """From `malloc`, an output would start just after its input, modulo a page. Half its
+            stores would then straddle cache lines, and loads would wait for them as if they
+            overlapped. Maps run a fifth faster without that."""
+            memory = np.empty(nbytes + _PAGE, np.uint8)
+            return np.ndarray(shape, dtype, memory, -_address(memory) % _PAGE, strides)
+
+        return at_a_page
 
     def copy(self, target: Array, source: Array) -> None:
         np.copyto(target, source)
 
     def launcher(self, work: Work) -> Launch:
-        return cpu.Launcher(work, id, _DATA_FIELD)
+        return cpu.Launcher(work)
 
     def is_writable(self, array: Array) -> bool:
         return array.flags.writeable
 
     def overlapping(self, array: Array, others: Sequence[Array | None]) -> list[int]:
-        is_view = array.base is not None
-        return [
-            position
-            for position, other in enumerate(others)
-            if other is not None
-            and (other is array or ((is_view or other.base is not None) and _share(array, other)))
-        ]
+        found, is_view = [], array.base is not None
+        for position, other in enumerate(others):
+            if other is None or not (is_view or other is array or other.base is not None):
+                continue  # two arrays that own their memory share none
+            # Exact for slices of a common array. Only contrived strides need more work than this.
+            if np.may_share_memory(array, other, 100_000):  # type: ignore[arg-type]
+                found.append(position)
+        return found
 
 
-def _share(first: Array, second: Array) -> bool:
-    """Exact for slices of a common array. Only contrived strides need more work than this."""
-    return np.may_share_memory(first, second, max_work=100_000)  # type: ignore[arg-type]
+def _address(array: Array) -> int:
+    return ctypes.c_size_t.from_address(id(array) + cpu.NUMPY_DATA).value
 
 
 NUMPY = NumPy()

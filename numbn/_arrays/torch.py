@@ -42,7 +42,7 @@ class Torch(Library):
         target.detach().copy_(source.detach())
 
     def launcher(self, work: Work) -> Launch:
-        return cpu.Launcher(work, torch.Tensor.data_ptr, thread_count=torch.get_num_threads)
+        return cpu.Launcher(work, torch.Tensor.data_ptr, torch.get_num_threads)
 
 
 class TorchCuda(Torch, Gpu):

@@ -12,7 +12,7 @@ from .._arrays import adopt
 from .._arrays.torch import on_device
 from .._kernels import operations
 from .._kernels.operations import Operation
-from .._plan import Plan
+from .._plan import plan_in
 
 Maybe = Tensor | None
 
@@ -31,7 +31,7 @@ def run(
             ]
             library, arrays = adopt(operation.arguments, stored, 0)
             break
-    return Plan.of(library, operation, arrays, 1).run(arrays, (eps, decay, 1.0))
+    return plan_in(library, operation, arrays, 1).run(arrays, (eps, decay, 1.0))
 
 
 class GivenStatistics:

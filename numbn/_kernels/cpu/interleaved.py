@@ -1,53 +1,47 @@
 """Loops for interleaved data, where a vector holds one value of each of several columns.
 
 A column is a channel, or one place in a channel that is too short to fill vectors. Every column
-has its own pivot, sums and coefficients, and they do not fit in registers. So the loops take a few
-rows at a time, and fetch them once for those rows.
+has its own pivot, sums and coefficients. They do not all fit in registers, so each vector of them
+is fetched once for the few rows that are taken together.
 """
 
 from typing import Any
 
 from .memory import load, load_some, store, store_some
-from .tiling import Tile
+from .tiling import Rows
 from .vectors import LANES, blend, inline, plus, widen
 
-DEPTH = 4  # more rows than this, a power of two apart, evict each other from the L1 cache
-
 
 @inline
-def _rows_from(tile: Tile, row: int) -> tuple[int, int]:
-    """How many rows to take next, and their width."""
-    if row < tile.rows:
-        return min(DEPTH, tile.rows - row), tile.width
-    return 1, tile.rest
-
-
-@inline
-def reduce(terms: Any, inputs: Any, tile: Tile, pivots: Any, sums: Any) -> None:
+def reduce(rows: Rows, depth: Any, terms: Any, inputs: Any, pivots: Any, sums: Any) -> None:
     """Add each column's terms to `sums`."""
-    row = 0
-    while row <= tile.rows:
-        depth, width = _rows_from(tile, row)
-        for column in range(0, width, LANES):
-            at, left = tile.start + row * tile.stride + column, width - column
-            (pivot,) = load(pivots, column)
-            before = total = load(sums, column)
-            for _ in range(depth):
-                total = plus(total, terms(widen(load_some(inputs, at, left)), pivot))
-                at += tile.stride
-            store(sums, column, total if left >= LANES else blend(left, total, before))
-        row += depth
+    column, left = 0, rows.width
+    while left >= LANES:
+        (pivot,), total = load(pivots, column), load(sums, column)
+        for row in depth:
+            values = load(inputs, rows.start + row * rows.gap + column)
+            total = plus(total, terms(widen(values), pivot))
+        store(sums, column, total)
+        column, left = column + LANES, left - LANES
+    if left:
+        (pivot,), total = load(pivots, column), load(sums, column)
+        for row in depth:
+            values = load_some(inputs, rows.start + row * rows.gap + column, left)
+            total = plus(total, terms(widen(values), pivot))
+        store(sums, column, blend(left, total, load(sums, column)))
 
 
 @inline
-def apply(function: Any, inputs: Any, outputs: Any, tile: Tile, coefficients: Any) -> None:
-    row = 0
-    while row <= tile.rows:
-        depth, width = _rows_from(tile, row)
-        for column in range(0, width, LANES):
-            at, left = tile.start + row * tile.stride + column, width - column
-            own = load(coefficients, column)
-            for _ in range(depth):
-                store_some(outputs, at, left, function(load_some(inputs, at, left), own))
-                at += tile.stride
-        row += depth
+def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, table: Any) -> None:
+    column, left = 0, rows.width
+    while left >= LANES:
+        own = load(table, column)
+        for row in depth:
+            at = rows.start + row * rows.gap + column
+            store(outputs, at, function(load(inputs, at), own))
+        column, left = column + LANES, left - LANES
+    if left:
+        own = load(table, column)
+        for row in depth:
+            at = rows.start + row * rows.gap + column
+            store_some(outputs, at, left, function(load_some(inputs, at, left), own))

@@ -1,47 +1,55 @@
 """Loops for planar data, where a vector holds values of one channel.
 
-Both go row by row through a group of channels, so that short rows still make long runs in memory.
-A row's last vector is moved back to end with the row. That is far cheaper than a masked store,
-and the lanes that it shares with its neighbour are dropped from sums and written twice by maps.
+Both take a group of channels along a few rows, so that short rows still make long runs in memory.
+A channel's last vector is moved back to end where the channel does. That is far cheaper than a
+masked store: sums drop the lanes that it shares with its neighbour, and maps write them twice.
 """
 
 from typing import Any
 
 from .memory import get, load, store, zeros
-from .tiling import Tile
+from .tiling import Rows
 from .vectors import LANES, blend, broadcast, inline, plus, widen
 
 
 @inline
-def reduce(terms: Any, inputs: Any, tile: Tile, pivots: Any, sums: Any) -> None:
+def reduce(rows: Rows, depth: Any, terms: Any, inputs: Any, pivots: Any, sums: Any) -> None:
     """Add each channel's terms to its LANES columns of `sums`."""
-    for row in range(tile.rows):
-        for channel in range(tile.channels):
-            at = tile.start + row * tile.stride + channel * tile.inner
-            last = at + tile.width - LANES
-            (pivot,) = broadcast(get(pivots, channel))
-            even = odd = zeros(sums)  # two chains of additions, as each takes several cycles
-            while at + LANES <= last:
-                even = plus(even, terms(widen(load(inputs, at)), pivot))
-                odd = plus(odd, terms(widen(load(inputs, at + LANES)), pivot))
-                at += 2 * LANES
-            if at <= last:
-                even = plus(even, terms(widen(load(inputs, at)), pivot))
-                at += LANES
-            if at < last + LANES:
-                odd = blend(at - last, odd, plus(odd, terms(widen(load(inputs, last)), pivot)))
-            store(sums, channel * LANES, plus(load(sums, channel * LANES), plus(even, odd)))
+    for channel in range(rows.channels):
+        at = rows.start + channel * rows.inner
+        last = at + rows.width - LANES
+        (pivot,) = broadcast(get(pivots, channel))
+        total, other = load(sums, channel * LANES), zeros(sums)
+        while at <= last:
+            for row in depth:
+                total = plus(total, terms(widen(load(inputs, at + row * rows.gap)), pivot))
+                if len(total) <= 2:  # too few sums to hide an addition's latency, so keep two sets
+                    total, other = other, total
+            at += LANES
+        if at < last + LANES:
+            ending = other
+            for row in depth:
+                ending = plus(ending, terms(widen(load(inputs, last + row * rows.gap)), pivot))
+            other = blend(at - last, other, ending)
+        store(sums, channel * LANES, plus(total, other))
 
 
 @inline
-def apply(function: Any, inputs: Any, outputs: Any, tile: Tile, coefficients: Any) -> None:
-    for row in range(tile.rows):
-        for channel in range(tile.channels):
-            at = tile.start + row * tile.stride + channel * tile.inner
-            last = at + tile.width - LANES
-            own = broadcast(get(coefficients, channel))
-            ending = function(load(inputs, last), own)  # read first: the output may be the input
-            while at < last:
-                store(outputs, at, function(load(inputs, at), own))
-                at += LANES
-            store(outputs, last, ending)
+def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, table: Any) -> None:
+    ragged = rows.width % LANES
+    whole = rows.width - (LANES + ragged if ragged else 0)
+    for channel in range(rows.channels):
+        at = rows.start + channel * rows.inner
+        stop = at + whole
+        own = broadcast(get(table, channel))
+        while at < stop:
+            for row in depth:
+                here = at + row * rows.gap
+                store(outputs, here, function(load(inputs, here), own))
+            at += LANES
+        if ragged:
+            for row in depth:
+                here = at + row * rows.gap
+                last = load(inputs, here + ragged)  # read first: the output may be the input
+                store(outputs, here, function(load(inputs, here), own))
+                store(outputs, here + ragged, function(last, own))

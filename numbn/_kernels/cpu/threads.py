@@ -14,7 +14,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ..caching import cached
-from .kernel import SOLVE
+from .job import SOLVE
 
 # The elements, read or written, that make it worth waking one more thread.
 GRAIN = 1 << 16
@@ -32,7 +32,7 @@ def _call(typing: Any, kernel: Any, job: Any, arguments: Any, phases: Any, part:
         builder.call(builder.inttoptr(values[0], prototype.as_pointer()), values[1:])
         return context.get_dummy_value()
 
-    return types.none(*[types.int64] * 5), emit
+    return types.none(*[types.int64] * 3, types.intc, types.intc), emit
 
 
 @intrinsic
@@ -52,7 +52,7 @@ def _launch(
     usual_team = _get_team()
     _set_team(team)
     for phases in schedule:
-        if phases == SOLVE:  # too little work for a launch
+        if phases == SOLVE or team == 1:  # solving is too little work for a launch
             for part in range(parts):
                 _call(kernel, job_at, arguments_at, phases, part)
         else:
@@ -70,7 +70,21 @@ class Pool(NamedTuple):
     launch: Any
     thread_count: Any
     grain: int
-    turn: Any  # the lock to hold during a launch, if two at once would abort the process
+    size: int
+
+
+def _one_at_a_time(launch: Any) -> Any:
+    """The workqueue aborts the process if two threads launch at once. The later one works alone."""
+
+    def guarded(*arguments: Any) -> None:
+        if not _workqueue_turn.acquire(blocking=False):
+            return launch(*arguments[:-1], 1)
+        try:
+            return launch(*arguments)
+        finally:
+            _workqueue_turn.release()
+
+    return guarded
 
 
 @functools.cache
@@ -84,9 +98,10 @@ def _start() -> Pool:
 
     launch = cached(numba.njit, _launch, "launch", parallel=True, nogil=True)
     thread_count = cached(numba.njit, _thread_count, "thread_count")
+    size = numba.config.NUMBA_NUM_THREADS
     if numba.threading_layer() == "workqueue":
-        return Pool(launch, thread_count, _WORKQUEUE_GRAIN, _workqueue_turn)
-    return Pool(launch, thread_count, GRAIN, None)
+        return Pool(_one_at_a_time(launch), thread_count, _WORKQUEUE_GRAIN, size)
+    return Pool(launch, thread_count, GRAIN, size)
 
 
 def pool() -> Pool | None:

@@ -4,15 +4,20 @@ Each channel is summed chunk by chunk, so the chunks decide its bits, and they c
 alone. The groups and the order of work change no bits, and are fitted to the threads.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from .vectors import LANES, inline
 
-RUN = 1024  # elements in a row of a tile: enough for the prefetcher, and its tables fit in L1
-SHORTEST_RUN = 128  # below this, an interleaved row is not worth a loop of its own
+# Sizes, in elements.
+LINE = 2 * LANES  # a cache line of float32
 PLANAR_FROM = 32  # the `inner` from which a channel's own values fill vectors well
-CHUNK_SIZE = 1 << 15  # elements in a tile, to outweigh its setting up
-CHUNK_DEPTH = 512  # values of a channel in a tile, to outweigh its partial sums
+NARROW = 64  # an interleaved row below this is not worth a loop of its own
+COLUMNS = 1024  # of an interleaved tile, so that its tables fit in the L1 cache
+RUN = 8192  # of a planar tile's row: the prefetcher is slow to pick up each new one
+LONG = 1024  # a channel's row from which a quarter is worth a stream of its own
+CHUNK = 1 << 16  # of a tile, to outweigh its setting up
+DEPTH = 512  # of one channel in a tile, to outweigh its partial sums
 MOST_CHUNKS = 256
 
 
@@ -39,6 +44,16 @@ class Tile(NamedTuple):
     rest: int  # the width of a last, short row
 
 
+class Rows(NamedTuple):
+    """Rows of a tile that a loop takes together."""
+
+    start: int
+    gap: int  # from one to the next
+    width: int
+    channels: int
+    inner: int
+
+
 def is_planar(outer: int, inner: int) -> bool:
     """Interleaved loops set up each column, which takes a deep batch to pay for."""
     return inner >= PLANAR_FROM or inner >= max(LANES, outer)
@@ -52,30 +67,38 @@ def _round_up(number: int, step: int) -> int:
     return _parts_of(number, step) * step
 
 
+def _chunks(values: int, group_size: int) -> int:
+    # Two shallow chunks still beat two groups, whose threads would take turns along each row.
+    by_depth = max(values // DEPTH, min(4 * values // DEPTH, 2))
+    chunks = max(min(by_depth, values * group_size // CHUNK, MOST_CHUNKS), 1)
+    return 1 << chunks.bit_length() - 1  # most thread counts divide a power of two
+
+
 def choose(outer: int, channels: int, inner: int, threads: int, reduces: bool) -> Tiling:
     planar, row = is_planar(outer, inner), channels * inner
-    natural_group = min(max(RUN // max(inner, 1), 1), channels)
+    group_size = min(max((RUN if planar else COLUMNS) // max(inner, 1), 1), channels)
+    if reduces:
+        chunks = _chunks(outer * inner, group_size)
+    else:  # no bits depend on chunks, so each thread streams one stretch of memory
+        chunks = threads if outer >= 2 * threads or channels < 8 * threads else 1
+        group_size = min(COLUMNS, channels) if planar else group_size
 
-    depth = max(CHUNK_DEPTH, CHUNK_SIZE // natural_group)
-    chunks = min(max(outer * inner // depth, 1), MOST_CHUNKS)
-    chunks = 1 << chunks.bit_length() - 1  # most thread counts divide a power of two
-    if not reduces:  # no bits depend on chunks, so each thread can stream one stretch of memory
-        chunks = threads
-        natural_group = min(RUN, channels) if planar and outer >= threads else natural_group
     bands = max(min(chunks, outer), 1)
-    pieces = min(chunks // bands, max(inner // RUN, 1))
+    if reduces and inner >= LONG and 0 < outer < 4 * bands:
+        bands = outer  # too few rows for `sweep`, which can make its own out of a single one
+    pieces = max(min(chunks // bands, inner // LONG), 1)
 
     repeats = 1
-    if not planar and 0 < row < SHORTEST_RUN // 2:
-        repeats = _round_up(SHORTEST_RUN // 2 // row + 1, 1 if row % LANES == 0 else LANES)
+    if not planar and 0 < row < NARROW:
+        repeats = _round_up(_parts_of(NARROW, row), LANES // math.gcd(row, LANES))
 
-    groups = _parts_of(channels, natural_group)
+    groups = _parts_of(channels, group_size)
     if bands * pieces < threads or (planar and reduces):
-        most = channels if planar else max(row // SHORTEST_RUN, groups)
+        most = channels if planar else max(row // (2 * NARROW), groups)
         groups = min(_round_up(groups, threads), most)
     group_size = _parts_of(channels, groups)
     if inner == 1:
-        group_size = min(_round_up(group_size, 2 * LANES), channels)  # whole cache lines
+        group_size = min(_round_up(group_size, LINE), channels)
     groups = _parts_of(channels, group_size)
     spread = LANES if planar else inner
     return Tiling(outer, channels, inner, group_size, groups, bands, pieces, repeats, spread)
@@ -101,18 +124,43 @@ def channels_of(tiling: Tiling, group: int) -> tuple[int, int]:
 
 
 @inline
+def _staggered(count: int) -> int:
+    """The odd number at or below `count`. Streams a power of two apart compete for cache sets."""
+    return count - 1 | 1
+
+
+@inline
 def tile_at(tiling: Tiling, planar: bool, group: int, chunk: int) -> Tile:
     first, channels = channels_of(tiling, group)
     top, bottom = share(tiling.outer, chunk // tiling.pieces, tiling.bands)
     left, right = share(tiling.inner, chunk % tiling.pieces, tiling.pieces)
-    rows, inner = bottom - top, tiling.inner
-    stride = tiling.channels * inner
+    rows, width, inner = bottom - top, right - left, tiling.inner
+    values, stride, rest = rows * width, tiling.channels * inner, 0
     start = top * stride + first * inner + left
-    values = rows * (right - left)
-    if planar:
-        return Tile(channels, values, start, rows, stride, inner, right - left, 0)
-    row, repeats = channels * inner, tiling.repeats
-    rest = rows % repeats * row
-    return Tile(
-        channels, values, start, rows // repeats, stride * repeats, inner, row * repeats, rest
-    )
+    if not planar:
+        row, repeats = channels * inner, tiling.repeats
+        rows, rest = rows // repeats, rows % repeats * row
+        width, stride = row * repeats, stride * repeats
+    elif rows == 1 and width >= LONG:  # four rows, and a rest that fills at least one vector
+        stride = _staggered((width - LANES) // (4 * LINE)) * LINE
+        rows, width, rest = 4, stride, width - 4 * stride
+    return Tile(channels, values, start, rows, stride, inner, width, rest)
+
+
+@inline
+def sweep(loop: Any, tile: Tile, depth: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+    """Run a loop over a tile's rows, taking one from each of `len(depth)` far-apart stretches.
+
+    The prefetcher follows each stretch as a stream of its own, and several streams get up to twice
+    one's bandwidth from memory. Adjacent rows taken together would confuse it.
+    """
+    stretch = tile.rows // len(depth)
+    if stretch > 16:
+        stretch = _staggered(stretch)
+    gap = stretch * tile.stride
+    for row in range(stretch):
+        start = tile.start + row * tile.stride
+        loop(Rows(start, gap, tile.width, tile.channels, tile.inner), depth, *arguments)
+    for row in range(stretch * len(depth), tile.rows + (tile.rest > 0)):
+        start, width = tile.start + row * tile.stride, tile.width if row < tile.rows else tile.rest
+        loop(Rows(start, 0, width, tile.channels, tile.inner), (0,), *arguments)
