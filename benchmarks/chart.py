@@ -5,8 +5,6 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from .grid import OPERATIONS
-
 
 def draw(cells: Sequence[Any], dtype: str, path: Path) -> None:
     import matplotlib
@@ -15,7 +13,9 @@ def draw(cells: Sequence[Any], dtype: str, path: Path) -> None:
     matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "numbn"})
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     figure.suptitle(f"numbn's speed over the fastest peer for each shape, {dtype}")
-    for axes, operation in zip(figure.subplots(1, 4, sharey=True), OPERATIONS, strict=True):
+    operations = dict.fromkeys(cell.operation for cell in cells)
+    (panels,) = figure.subplots(1, len(operations), sharey=True, squeeze=False)
+    for axes, operation in zip(panels, operations, strict=True):
         speedups = {cell.shape: cell.speedup for cell in cells if cell.operation == operation}
         bars = axes.barh(list(speedups), list(speedups.values()), color="#2a7ab0")
         axes.bar_label(bars, fmt="%.1f", padding=2)

@@ -54,10 +54,12 @@ def _error(result: Any, expected: np.ndarray, axis: int) -> float:
     return float(np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max())
 
 
-def measure(shape: Shape, dtype: str, peers: Sequence[str]) -> Iterator[Cell]:
+def measure(
+    shape: Shape, dtype: str, peers: Sequence[str], operations: Sequence[str]
+) -> Iterator[Cell]:
     batch = Batch.random(shape, dtype)
     contenders = {"numbn": ours(batch)} | {name: PEERS[name](batch) for name in peers}
-    for operation in OPERATIONS:
+    for operation in operations:
         calls = {name: own[operation] for name, own in contenders.items() if operation in own}
         expected = _expected(batch, operation)
         errors = {name: _error(call()[0], expected, batch.axis) for name, call in calls.items()}
@@ -85,7 +87,7 @@ def microseconds(seconds: float | None) -> str:
 
 def print_summary(cells: Sequence[Cell], names: Sequence[str]) -> None:
     print_heading("worst cell", "operation", "its ratio", "speedup", "÷ floor", *names)
-    for operation in OPERATIONS:
+    for operation in dict.fromkeys(cell.operation for cell in cells):
         own = [cell for cell in cells if cell.operation == operation]
         worst = min(own, key=lambda cell: cell.speedup)
         large = [cell.over_floor for cell in own if cell.nbytes >= LARGE]
@@ -109,6 +111,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
     parser.add_argument("--shapes", nargs="+", choices=GRID | OFF_GRID, metavar="SHAPE")
+    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     parser.add_argument("--off-grid", action="store_true", help="odd shapes, in place of the grid")
     parser.add_argument("--chart", type=Path, help="also draw the speedups, as .svg or .png")
     options = parser.parse_args()
@@ -122,7 +125,7 @@ def main() -> None:
     print(f"Median microseconds per call, {options.dtype}")
     print_heading("shape", "operation", *names, "floor", "speedup", "÷ floor")
     for shape in options.shapes or (OFF_GRID if options.off_grid else GRID):
-        for cell in measure((GRID | OFF_GRID)[shape], options.dtype, peers):
+        for cell in measure((GRID | OFF_GRID)[shape], options.dtype, peers, options.operations):
             cells.append(cell)
             times = [microseconds(cell.seconds.get(name)) for name in [*names, "floor"]]
             print_row(

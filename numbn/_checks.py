@@ -6,7 +6,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from ._arrays.library import FLOATS, Array, Axes, Library, Spec
+from . import _float_types
+from ._arrays.library import Array, Axes, Library, Spec
 from ._kernels.operations import Operation
 
 ChannelAxis = int | Sequence[int] | None
@@ -46,6 +47,11 @@ def refuse_keywords(function: str, keywords: Mapping[str, object]) -> NoReturn:
     raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
 
 
+def float_type(subject: str, dtype: Any) -> None:
+    if not (_float_types.is_float(dtype) and dtype.isnative):
+        raise TypeError(f"{subject} {dtype}; it must be {_float_types.LISTED}")
+
+
 def channel_axis(value: Any) -> int | Axes | None:
     return value if value is None or type(value) is int else integers("channel_axis", value)
 
@@ -82,10 +88,7 @@ def channel_axes_of(
         if name in _REQUIRED and name not in named:
             raise TypeError(f"{name} must be an array, not None")
     for name, spec in named.items():
-        if spec.dtype not in FLOATS:
-            raise TypeError(
-                f"{name} has type {spec.dtype}; it must be float16, bfloat16, float32 or float64"
-            )
+        float_type(f"{name} has type", spec.dtype)
 
     x = named["x"]
     given = {name: spec for name, spec in named.items() if name in operation.given}

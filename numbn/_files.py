@@ -38,6 +38,7 @@ def atomic_write(output: Path) -> Iterator[Path]:
         usual_mode = draft.stat().st_mode
         yield draft
         draft.chmod(usual_mode)  # a library that renames its own temporary file leaves it private
-        with draft.open("rb+") as stream:
-            os.fsync(stream.fileno())
+        if output.exists():  # waiting for the disk is slow, but a power cut could now lose both
+            with draft.open("rb+") as stream:
+                os.fsync(stream.fileno())
         draft.replace(output)

@@ -8,9 +8,9 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, Never, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import _checks, _functional, _state
+from . import _checks, _float_types, _functional, _state
 from ._arrays import placement
-from ._arrays.library import FLOAT32, FLOAT64, FLOATS, Array
+from ._arrays.library import FLOAT32, FLOAT64, Array
 from ._checks import ChannelAxis
 from ._results import Gradients, SecondOrderGradients, Stats
 
@@ -72,11 +72,8 @@ class BatchNorm:
             axes = _checks.integers("channel_axis", channel_axis)
             if len(axes) != len(self.shape):
                 raise ValueError(f"channel_axis {axes} must name one axis for each of {self.shape}")
-        self.dtype = np.dtype(dtype)
-        if self.dtype not in FLOATS:
-            raise TypeError(
-                f"dtype must be float16, bfloat16, float32 or float64, not {self.dtype}"
-            )
+        self.dtype = _float_types.named("bfloat16") if str(dtype) == "bfloat16" else np.dtype(dtype)
+        _checks.float_type("dtype is", self.dtype)
         self.channel_axis = channel_axis
         self.eps = _checks.eps(eps)
         self.decay = None if decay is None else _checks.decay(decay)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
 from ._arrays import placement
@@ -32,7 +31,7 @@ _OUR_NAME = {
 def pack(arrays: Mapping[str, np.ndarray], batches: int) -> dict[str, np.ndarray]:
     """An .npz file cannot name bfloat16, so that is stored as float32, which holds it exactly."""
     state = {
-        name: array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+        name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array
         for name, array in arrays.items()
     }
     return state | {"batches": np.array(batches, np.int64), "version": np.array(VERSION, np.int64)}

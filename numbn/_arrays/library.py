@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import ml_dtypes
 import numpy as np
 
 if TYPE_CHECKING:
@@ -15,7 +14,6 @@ Axes = tuple[int, ...]
 Launch = Callable[[Sequence[Array], Sequence[float]], None]  # (arrays, settings)
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), FLOAT32, FLOAT64)
 
 
 class Spec(NamedTuple):

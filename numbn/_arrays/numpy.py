@@ -21,7 +21,7 @@ class NumPy(Library):
         return "a NumPy array"
 
     def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        """None unless all are plain ndarrays, so that the usual call need look at each only once."""
+        """None unless all are plain ndarrays, so that a usual call looks at each only once."""
         key: list[Any] = []
         for array in arrays:
             if type(array) is np.ndarray:
@@ -44,7 +44,7 @@ class NumPy(Library):
         if nbytes < _ALIGNED_FROM:
             if list(order) == sorted(order):
                 return functools.partial(np.empty, shape, dtype)
-            return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+            return lambda: np.ndarray(shape, dtype, strides=strides)
 
         def at_a_page() -> Array:
             """From `malloc`, an output would start just after its input, modulo a page. Half its

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from .. import _float_types
 from .._kernels import cpu
 from .._kernels.operations import Work
 from .gpu import Gpu
-from .library import FLOATS, Array, Axes, Launch, Library, Spec, dense_strides
+from .library import Array, Axes, Launch, Library, Spec, dense_strides
 
-_TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
-_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+_NAMES = {getattr(torch, name): name for name in _float_types.NAMES}
 
 
 class Torch(Library):
@@ -27,7 +27,8 @@ class Torch(Library):
 
     def spec(self, array: Array) -> Spec:
         strides = tuple(stride * array.itemsize for stride in array.stride())
-        return Spec(tuple(array.shape), strides, _FROM_TORCH.get(array.dtype, array.dtype))
+        name = _NAMES.get(array.dtype)
+        return Spec(tuple(array.shape), strides, _float_types.named(name) if name else array.dtype)
 
     def address(self, array: Array) -> int:
         return array.data_ptr()
@@ -35,7 +36,11 @@ class Torch(Library):
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
         strides = dense_strides(shape, order, 1)
         return functools.partial(
-            torch.empty_strided, shape, strides, dtype=_TO_TORCH[dtype], device=self.device
+            torch.empty_strided,
+            shape,
+            strides,
+            dtype=getattr(torch, dtype.name),
+            device=self.device,
         )
 
     def copy(self, target: Array, source: Array) -> None:

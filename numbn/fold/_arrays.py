@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._float_types import finfo
 from ._errors import FoldError
 from ._floats import Array, as_floats, multiply, rounded, underflow_error
 from ._layout import Layout
@@ -153,7 +153,7 @@ def _check_shift_magnifies_no_underflow(weight: Array, norm: ScaleShift, shift: 
     largest_weight, old_shift, new_shift = (
         float(np.abs(values).max()) for values in (weight, norm.shift, shift)
     )
-    rounding = float(ml_dtypes.finfo(weight.dtype).eps) * largest_weight * old_shift
+    rounding = float(finfo(weight.dtype).eps) * largest_weight * old_shift
     if 0 < rounding < underflow_error(weight.dtype) * new_shift:
         raise FoldError(
             f"the scale is too small to move without the shift: the weight would vanish in "

@@ -2,22 +2,22 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._float_types import finfo, is_float
 from ._errors import FoldError
 
 Array: TypeAlias = NDArray[Any]
 
-_FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
+_SMALLEST_FLOAT32 = np.finfo(np.float32).smallest_normal
 _BLOCK = 1 << 15  # elements: the float64 temporaries of a block stay in the cache
 
 
 def as_floats(values: ArrayLike, what: str) -> Array:
     """Return `values` as an array, if it has one of the four types that can be folded."""
     array = np.asarray(values)
-    if array.dtype.type not in _FLOATS:
+    if not is_float(array.dtype):
         raise FoldError(
             f"the {what} is {array.dtype.name}: only float16, bfloat16, float32 and float64 can "
             "be folded, so fold before quantizing"
@@ -28,20 +28,22 @@ def as_floats(values: ArrayLike, what: str) -> Array:
 def rounded(values: ArrayLike, dtype: np.dtype[Any], what: str) -> Array:
     """Round float64 `values` to `dtype` in one step, with float32 subnormals flushed to zero."""
     with np.errstate(all="ignore"):
-        if dtype.type is ml_dtypes.bfloat16:
-            values = _nearest_bfloat16(values)
-        result = np.array(values, dtype)
-        magnitude = np.abs(result)
-        if not np.isfinite(magnitude.max(initial=0)):
-            raise FoldError(f"the folded {what} is not finite in {dtype.name}")
-    if dtype.type is np.float32:
-        result[magnitude < np.finfo(np.float32).smallest_normal] = 0
+        result = np.array(_nearest(values, dtype) if dtype.name == "bfloat16" else values, dtype)
+        _settle(result, what)
     return result
+
+
+def _settle(result: Array, what: str) -> None:
+    magnitude = np.abs(result)
+    if not np.isfinite(magnitude.max(initial=0)):
+        raise FoldError(f"the folded {what} is not finite in {result.dtype.name}")
+    if result.dtype.type is np.float32 and magnitude.min(initial=1) < _SMALLEST_FLOAT32:
+        result[magnitude < _SMALLEST_FLOAT32] = 0
 
 
 def underflow_error(dtype: np.dtype[Any]) -> float:
     """Return the most that `rounded` loses of a number below the normal range."""
-    info = ml_dtypes.finfo(dtype)
+    info = finfo(dtype)
     return (
         float(info.smallest_normal) if dtype == np.float32 else float(info.smallest_subnormal) / 2
     )
@@ -49,21 +51,23 @@ def underflow_error(dtype: np.dtype[Any]) -> float:
 
 def multiply(weight: Array, scale: Array, *, out: Array) -> None:
     """Write the rounded `weight · scale` to `out`, with no float64 copy of the whole weight."""
-    blocks = np.nditer(
-        [weight, scale, out],
-        flags=["external_loop", "buffered"],
-        op_flags=[["readonly"], ["readonly"], ["writeonly"]],
-        op_dtypes=[np.float64, np.float64, out.dtype],
-        buffersize=_BLOCK,
-    )
-    with blocks, np.errstate(all="ignore"):
-        for weights, scales, results in blocks:
-            results[...] = rounded(weights * scales, out.dtype, "weight")
+    in_blocks: Any = {"flags": ["external_loop", "buffered"], "buffersize": _BLOCK}
+    with np.errstate(all="ignore"):
+        if out.dtype.name == "bfloat16":
+            modes: Any = [["readonly"], ["readonly"], ["writeonly"]]
+            with np.nditer([weight, scale, out], op_flags=modes, **in_blocks) as blocks:
+                for weights, scales, results in blocks:
+                    results[...] = rounded(weights * scales, out.dtype, "weight")
+            return
+        np.multiply(weight, scale, out=out, dtype=np.float64)  # NumPy's own casts round once
+        with np.nditer(out, op_flags=["readwrite"], **in_blocks) as blocks:
+            for block in blocks:
+                _settle(block, "weight")  # type: ignore[arg-type]
 
 
-def _nearest_bfloat16(values: ArrayLike) -> Array:
+def _nearest(values: ArrayLike, bfloat16: np.dtype[Any]) -> Array:
     # ml_dtypes casts through float32, which rounds twice. After this the cast is exact.
-    info = ml_dtypes.finfo(ml_dtypes.bfloat16)
+    info = finfo(bfloat16)
     _, exponent = np.frexp(values)
     spacing = np.ldexp(1.0, np.maximum(exponent - 1, info.minexp) - info.nmant)
     return np.rint(values / spacing) * spacing

@@ -4,19 +4,12 @@ The first argument of each is the object from `_passes` that does the work, and 
 statistics between passes.
 """
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
-
-_Forward = TypeVar("_Forward", bound=Callable[..., Any])
-
-
-def _with_signature(forward: _Forward) -> _Forward:
-    """`Function.apply` inspects `forward` at every call, which takes longer than a small batch."""
-    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
-    return forward
+from torch._functorch.utils import unwrap_dead_wrappers
+from torch.autograd import forward_ad
 
 
 def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
@@ -29,6 +22,17 @@ def _unsupported(what: str) -> NoReturn:
 
 
 class _Pass(torch.autograd.Function):
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        """PyTorch's `apply` first binds default arguments, at more than a small batch's cost."""
+        if torch._C._are_functorch_transforms_active():
+            return super().apply(*arguments)
+        arguments = unwrap_dead_wrappers(arguments)
+        is_watched = torch.is_grad_enabled() or forward_ad._current_level >= 0
+        if cls is not Normalize and not is_watched:  # a plain backward pass
+            return cls.forward(*arguments)
+        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         _unsupported("forward-mode derivative")
@@ -40,7 +44,6 @@ class _Pass(torch.autograd.Function):
 
 class Normalize(_Pass):
     @staticmethod
-    @_with_signature
     def forward(*arguments: Any) -> Any:
         return arguments[0].forward(*arguments[1:])
 
@@ -58,7 +61,6 @@ class Normalize(_Pass):
 
 class _Gradient(_Pass):
     @staticmethod
-    @_with_signature
     def forward(*arguments: Any) -> Any:
         return arguments[0].backward(*arguments[1:])
 
@@ -75,7 +77,6 @@ class _Gradient(_Pass):
 
 class _SecondOrder(_Pass):
     @staticmethod
-    @_with_signature
     def forward(*arguments: Any) -> Any:
         return arguments[0].second_order(*arguments[1:])
 

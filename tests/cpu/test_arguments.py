@@ -98,7 +98,7 @@ def test_gradients_refuse_what_does_not_fit_the_forward_pass():
         ({"shape": -1}, ValueError, "negative size"),
         ({"shape": 2.5}, TypeError, "shape must be an integer"),
         ({"channel_axis": (1, 2)}, ValueError, "one axis for each"),
-        ({"dtype": int}, TypeError, "dtype must be"),
+        ({"dtype": int}, TypeError, "dtype is int64; it must be float16"),
         ({"eps": -1}, ValueError, "eps"),
         ({"decay": 2}, ValueError, "decay"),
         ({"device": "tpu"}, ValueError, "device must be"),

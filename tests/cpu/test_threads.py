@@ -80,7 +80,7 @@ def test_nothing_is_started_or_imported_before_it_is_needed():
         import sys, numbn, numpy as np, pytest
         assert "numba" not in sys.modules
         numbn.BatchNorm(3)(np.ones((8, 3), "f4"))
-        assert not {"numba.cuda", "torch"} & set(sys.modules)
+        assert not {"numba.cuda", "torch", "ml_dtypes"} & set(sys.modules)
         with pytest.raises(ValueError, match="not initialized"):
             sys.modules["numba"].threading_layer()
     """)

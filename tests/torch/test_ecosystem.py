@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import func, nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -114,10 +115,17 @@ def third_derivative(model, x):
         (value,) = torch.autograd.grad(value.square().sum(), x, create_graph=True)
 
 
+def tangent_of_a_gradient(model, x):
+    y = model(x.requires_grad_())
+    with forward_ad.dual_level():
+        torch.autograd.grad(y, x, forward_ad.make_dual(torch.ones_like(y), torch.ones_like(y)))
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
         (third_derivative, "no third derivative"),
+        (tangent_of_a_gradient, "no forward-mode derivative"),
         (lambda model, x: func.jvp(model, (x,), (x,)), "no forward-mode derivative"),
         (lambda model, x: func.vmap(model)(x[None]), "no rule for vmap"),
         (lambda model, x: func.jacrev(model)(x), "no rule for vmap"),

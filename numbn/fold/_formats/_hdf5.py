@@ -8,9 +8,9 @@ import io
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from ..._float_types import named
 from ..._optional import require
 from .._edit import Edit
 from .._errors import FoldError
@@ -84,7 +84,7 @@ def _load(dataset: Any) -> Array:
     array = np.asarray(dataset[()])
     # HDF5 has no bfloat16. Keras stores two opaque bytes, and names the type in an attribute.
     if array.dtype == "V2" and dataset.attrs.get("dtype") == "bfloat16":
-        return array.view(ml_dtypes.bfloat16)
+        return array.view(named("bfloat16"))
     return array
 
 

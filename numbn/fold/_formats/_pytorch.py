@@ -12,8 +12,6 @@ from collections import OrderedDict, deque
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-
 from ..._optional import require
 from .._edit import Edit
 from .._errors import FoldError
@@ -94,6 +92,8 @@ class PyTorch(Checkpoint):
 
     def _to_array(self, tensor: Any) -> Array:
         tensor = tensor.int_repr() if tensor.is_quantized else tensor.detach()
+        import ml_dtypes
+
         # The types that NumPy lacks have the same names in ml_dtypes, and cross as integers.
         if dtype := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
             bits = getattr(self._torch, f"int{8 * tensor.element_size()}")

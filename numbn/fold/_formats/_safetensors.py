@@ -2,22 +2,22 @@
 
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ..._float_types import named
 from .._edit import Edit
 from .._errors import FoldError
 from ._checkpoint import RECORD, Checkpoint
 
 # The library writes these from NumPy, but reads them only as bytes.
 _FLOAT8 = {
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 _PACKED = ("F4", "F6_E2M3", "F6_E3M2")
 
@@ -32,6 +32,8 @@ class Safetensors(Checkpoint):
             self._metadata = file.metadata() or {}
             types = {key: file.get_slice(key).get_dtype() for key in file.offset_keys()}
             self._check_size(self._file_size, len(types))
+            if "BF16" in types.values():
+                named("bfloat16")  # the library asks NumPy for it, which knows it only after this
             for key, code in types.items():
                 if code in _PACKED:
                     raise FoldError(f"{key!r} has the packed type {code}: fold before quantizing")
@@ -39,8 +41,8 @@ class Safetensors(Checkpoint):
                     self.arrays[key] = file.get_tensor(key)
         if len(self.arrays) < len(types):
             for key, raw in safetensors.deserialize(path.read_bytes()):
-                if dtype := _FLOAT8.get(raw["dtype"]):
-                    self.arrays[key] = np.frombuffer(raw["data"], dtype).reshape(raw["shape"])
+                if name := _FLOAT8.get(raw["dtype"]):
+                    self.arrays[key] = np.frombuffer(raw["data"], named(name)).reshape(raw["shape"])
 
         # Of tied tensors, the library's save_model stores one and maps the others' names to it.
         self._omitted = {k: v for k, v in self._metadata.items() if k not in types and v in types}
