@@ -11,11 +11,10 @@ import numpy as np
 
 from .contenders import PEERS, ours
 from .floor import floor
-from .grid import DTYPES, EPS, GRID, OFF_GRID, OPERATIONS, Batch, Shape
+from .grid import DTYPES, EPS, GRID, MOST_ERROR, OFF_GRID, OPERATIONS, Batch, Shape
 from .timing import race
 
 LARGE = 4_000_000  # bytes of input from which the floor is memory, not the cost of a call
-_MOST_ERROR = {"float32": 2e-6, "float64": 1e-12, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 class Cell(NamedTuple):
@@ -63,7 +62,7 @@ def measure(
         calls = {name: own[operation] for name, own in contenders.items() if operation in own}
         expected = _expected(batch, operation)
         errors = {name: _error(call()[0], expected, batch.axis) for name, call in calls.items()}
-        if not errors["numbn"] <= _MOST_ERROR[dtype]:
+        if not errors["numbn"] <= MOST_ERROR[dtype]:
             raise SystemExit(f"{operation} on {shape} is off by {errors['numbn']:.1e}")
         del expected
         seconds = race(calls | {"floor": floor(batch)[operation]})
@@ -72,13 +71,13 @@ def measure(
 
 def print_row(*columns: object) -> None:
     first, second, *others = map(str, columns)
-    print(f"| {first:<18} | {second:<12} |", *(f"{text:>9} |" for text in others), flush=True)
+    print(f"| {first:<18} | {second:<20} |", *(f"{text:>9} |" for text in others), flush=True)
 
 
 def print_heading(*columns: str) -> None:
     print()
     print_row(*columns)
-    print_row("-" * 18, "-" * 12, *["-" * 8 + ":"] * (len(columns) - 2))
+    print_row("-" * 18, "-" * 20, *["-" * 8 + ":"] * (len(columns) - 2))
 
 
 def microseconds(seconds: float | None) -> str:

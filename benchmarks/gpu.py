@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numbn
 
-from .grid import DECAY, DTYPES, EPS, GRID, OPERATIONS, Shape
+from .grid import DECAY, DTYPES, EPS, GRID, MOST_ERROR, OPERATIONS, Shape
 
 # Over 100 MB even in a 16-bit type, so that neither the L2 cache nor the host decides.
 LARGE = {
@@ -26,7 +26,6 @@ LARGE = {
 SHAPES = GRID | LARGE
 
 _TRAFFIC = dict(zip(OPERATIONS, (2, 3, 5, 8), strict=True))  # tensors that two passes move
-_MOST_ERROR = {"float32": 2e-6, "float64": 1e-12, "float16": 2**-10, "bfloat16": 2**-7}
 _CALLS, _ROUNDS = 5, 5
 _HEAD_START = 40_000_000  # GPU cycles: about 20 ms, for the host to queue a round's calls in
 
@@ -117,7 +116,7 @@ def measure(name: str, dtype: str, device: str = "cuda") -> dict[str, Cell]:
     for operation in OPERATIONS:
         expected = exact[operation]()
         error = float((ours[operation]() - expected).abs().max() / expected.abs().max())
-        if not error <= _MOST_ERROR[dtype]:
+        if not error <= MOST_ERROR[dtype]:
             raise ArithmeticError(f"{operation} on {name} in {dtype} is off by {error:.1e}")
         turns = [(ours[operation], True), (ours[operation], False)]
         turns += [(theirs[operation], True), (arguments[0].clone, True)]

@@ -12,6 +12,7 @@ DTYPES = {
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
 }
+MOST_ERROR = {"float32": 2e-6, "float64": 1e-12, "float16": 2**-10, "bfloat16": 2**-7}
 EPS, DECAY = 1e-5, 0.9
 
 

@@ -73,7 +73,7 @@ def expected_all(case, axes=(1,), eps=1e-5, decay=0.9):
     return dict(zip(RESULTS, results, strict=True))
 
 
-def assert_close(actual, expected, name="", data=None, noise=0.0):
+def assert_close(actual, expected, name="", data=None):
     """Within the bound for the type, relative to the largest value. `data` is x's type."""
     assert actual.shape == expected.shape, name
     largest = np.abs(expected).max(initial=0.0)
@@ -81,24 +81,36 @@ def assert_close(actual, expected, name="", data=None, noise=0.0):
         bound = float(np.spacing(np.asarray(largest).astype(actual.dtype)))
     else:
         is_double = actual.dtype == np.float64 and data in (None, np.dtype(np.float64))
-        bound = 1e-12 * largest if is_double else max(2e-6 * largest, noise)
+        bound = (1e-12 if is_double else 2e-6) * largest
     error = np.abs(actual.astype(np.float64) - expected).max(initial=0.0)
     assert error <= bound, f"{name} is off by {error:.3g}, where {bound:.3g} is allowed"
 
 
-def noise_of_sums(device, case):
-    """A lone channel's sum may cancel to far less than its usual √m. A GPU adds in float32, so its
-    error then stays in proportion to √m, where the CPU's shrinks with the sum."""
-    count = case["x"].size / case["gamma"].size
-    return 2e-6 * count**0.5 if device.layer_device == "cuda" else 0.0
+class CancelledSumError(AssertionError):
+    """The CUDA kernels' known miss. They add in float32, so where the sums of all channels cancel
+    to far less than their usual √m, the error stays in proportion to √m and not to the result."""
 
 
-def assert_all_right(device, case, axes=(1,), sum_noise=0.0, **options):
-    """`sum_noise` is an absolute error that the per-channel gradients may have in any case."""
+def assert_results_close(device, case, actual, expected):
+    """Compare results by name. A known miss is raised last, so that it hides no other."""
+    known = None
+    for name, wanted in expected.items():
+        try:
+            assert_close(actual[name], wanted, name, case["x"].dtype)
+        except AssertionError as miss:
+            is_sum = name.split("/")[-1].startswith(("ggamma", "gbeta", "gmean", "gvar"))
+            usual = (case["x"].size / wanted.size) ** 0.5
+            in_float32 = device.layer_device == "cuda" and case["x"].itemsize < 8
+            if not (is_sum and in_float32 and np.abs(actual[name] - wanted).max() <= 2e-6 * usual):
+                raise
+            known = miss
+    if known:
+        raise CancelledSumError(known)
+
+
+def assert_all_right(device, case, axes=(1,), **options):
     actual = run_all(device, case, axes, **options)
-    for name, expected in expected_all(case, axes, **options).items():
-        is_sum = name.partition("/")[2].startswith(("ggamma", "gbeta", "gmean", "gvar"))
-        assert_close(actual[name], expected, name, case["x"].dtype, sum_noise * is_sum)
+    assert_results_close(device, case, actual, expected_all(case, axes, **options))
     return actual
 
 

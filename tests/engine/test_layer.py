@@ -10,7 +10,14 @@ import pytest
 import numbn
 
 from ..reference import Reference
-from .support import BFLOAT16, DATA, assert_close, noise_of_sums, random_case
+from .support import (
+    BFLOAT16,
+    DATA,
+    CancelledSumError,
+    assert_close,
+    assert_results_close,
+    random_case,
+)
 
 SAMPLE = {"gamma": [2, -1], "beta": [0.5, 0], "running_mean": [1, -3], "running_var": [4, 0.25]}
 
@@ -47,9 +54,13 @@ def test_both_orders_follow_the_mode_of_the_call(device, make, rng, training, ax
     actual += layer.double_backward(*map(device.put, cotangents))
     second = reference.double_backward(case["gy"], *cotangents)
     expected = [reference.forward(case["beta"]), *reference.backward(case["gy"])[:3]]
-    for result, wanted in zip(actual, [*expected, *second[:2], second[-1]], strict=True):
-        noise = 0.0 if wanted.ndim else noise_of_sums(device, case)
-        assert_close(device.get(result), wanted, noise=noise)
+    names = "y", "gx", "ggamma", "gbeta", "gx2", "ggamma2", "ggy2"
+    expected = dict(zip(names, [*expected, *second[:2], second[-1]], strict=True))
+    actual = dict(zip(names, map(device.get, actual), strict=True))
+    try:
+        assert_results_close(device, case, actual, expected)
+    except CancelledSumError as miss:
+        pytest.xfail(str(miss))
 
 
 @pytest.mark.parametrize(

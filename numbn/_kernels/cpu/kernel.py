@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 from numba import cfunc, types
 
 from ..caching import cached
@@ -41,7 +42,7 @@ def compile_kernel(
 
         chunks = tiling.bands * tiling.pieces
         at_once = chunks if phases & SOLVE else 1  # solving needs a whole group
-        start, stop = share(tiling.groups * chunks // at_once, part, job.parts)
+        start, stop = share(tiling.groups * chunks // at_once, np.int64(part), job.parts)
         for turn in range(start, stop):
             # Maps go backwards, since what the reduction read last is still in the cache.
             task = start + stop - 1 - turn if phases == MAP else turn

@@ -30,7 +30,8 @@ class Launcher:
         thread_count: Callable[[], int] | None = None,
     ) -> None:
         operation, _, present = variant = job.variant_of(work)
-        self._kernel = compile_kernel(*variant, tiling.is_planar(work.outer, work.inner)).address
+        self._compiled = compile_kernel(*variant, tiling.is_planar(work.outer, work.inner))
+        self._kernel = self._compiled.address
         self._call = ctypes.CFUNCTYPE(None)(self._kernel)  # declared arguments would cost time
         self._address, self._thread_count = address, thread_count
 

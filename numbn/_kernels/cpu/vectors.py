@@ -31,7 +31,10 @@ Value = Any  # an llvmlite value, while code is generated
 Builder = Any
 
 # A part of a kernel. Python never calls one, so its arguments are whatever Numba infers.
-inline = register_jitable(forceinline=True, error_model="numpy")
+# The last two options skip work that such a part has no use for, and shorten a first call.
+inline = register_jitable(
+    forceinline=True, error_model="numpy", no_cfunc_wrapper=True, no_rewrites=True
+)
 
 
 class Vector(types.Type):
