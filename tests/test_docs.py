@@ -10,7 +10,7 @@ from .processes import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL = ("onnx", "onnxruntime", "torch")
-NEEDS_MORE = re.compile(r"import (timm|cupy)")  # a download, or a GPU
+NEEDS_MORE = re.compile(r"\b(timm|cupy)\b")  # a download, or a GPU
 
 
 def python_blocks(page):

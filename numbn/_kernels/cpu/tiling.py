@@ -97,8 +97,8 @@ def choose(outer: int, channels: int, inner: int, threads: int, reduces: bool) -
         most = channels if planar else max(row // (2 * NARROW), groups)
         groups = min(_round_up(groups, threads), most)
     group_size = _parts_of(channels, groups)
-    if inner == 1:
-        group_size = min(_round_up(group_size, LINE), channels)
+    if not planar:  # whole cache lines, so that only a row's end takes the loops' masked path
+        group_size = min(_round_up(group_size, LINE // math.gcd(inner, LINE)), channels)
     groups = _parts_of(channels, group_size)
     spread = LANES if planar else inner
     return Tiling(outer, channels, inner, group_size, groups, bands, pieces, repeats, spread)
