@@ -94,10 +94,10 @@ class Growth:
     timeout = 300
 
     def track_time_of_50000_nodes_over_5000(self, kind):
-        model = build(kind, 5_000)
-        small = _seconds(lambda: graph.fold(model), 5)
-        model = build(kind, 50_000)
-        return _seconds(lambda: graph.fold(model), 2) / small
+        # Ten small folds take as long as a large one, so both meet the machine's noise alike.
+        small, large = build(kind, 5_000), build(kind, 50_000)
+        ten_small = _seconds(lambda: [graph.fold(small) is None for _ in range(10)], 2)
+        return 10 * _seconds(lambda: graph.fold(large), 2) / ten_small
 
     track_time_of_50000_nodes_over_5000.unit = "ratio"
 

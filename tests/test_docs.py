@@ -18,7 +18,7 @@ def python_blocks(page):
     return [block for block in blocks if not NEEDS_MORE.search(block)]
 
 
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     code = "\n".join(python_blocks(page))
     for package in OPTIONAL:
