@@ -36,7 +36,7 @@ class NumPy(Library):
         return Spec(array.shape, array.strides, array.dtype)
 
     def address(self, array: Array) -> int:
-        return _address(array)
+        return ctypes.c_size_t.from_address(id(array) + cpu.NUMPY_DATA).value
 
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -51,7 +51,7 @@ class NumPy(Library):
             stores would then straddle cache lines, and loads would wait for them as if they
             overlapped. Maps run a fifth faster without that."""
             memory = np.empty(nbytes + _PAGE, np.uint8)
-            return np.ndarray(shape, dtype, memory, -_address(memory) % _PAGE, strides)
+            return np.ndarray(shape, dtype, memory, -self.address(memory) % _PAGE, strides)
 
         return at_a_page
 
@@ -73,10 +73,6 @@ class NumPy(Library):
             if np.may_share_memory(array, other, 100_000):  # type: ignore[arg-type]
                 found.append(position)
         return found
-
-
-def _address(array: Array) -> int:
-    return ctypes.c_size_t.from_address(id(array) + cpu.NUMPY_DATA).value
 
 
 NUMPY = NumPy()
