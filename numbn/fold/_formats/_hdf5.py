@@ -77,7 +77,9 @@ class Hdf5(Checkpoint):
             for old, new in edit.moved.items():
                 file.move(old, new)
             file.attrs[RECORD] = record
-        path.write_bytes(self._image.getbuffer())
+        # `write_bytes` makes a view of its own, which a failed write's traceback would keep alive.
+        with self._image.getbuffer() as data, path.open("wb") as stream:
+            stream.write(data)
 
 
 def _load(dataset: Any) -> Array:
