@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..fold._formats import SUFFIXES
+from ..fold._formats import SUFFIXES, format_of
 from ..graph._files import FORMATS
 from . import _fold_graph, _fold_weights, _options
 
@@ -17,8 +17,6 @@ examples:
         --pair '*conv*:*bn*' --pair '*downsample.0:*downsample.1'
   numbn fold model.npz -o folded.npz --eps 2e-5 --pair conv1:bn1 --pair deconv2:bn2:deconv:2"""
 
-_KINDS = {"graphs": _fold_graph, "weights files": _fold_weights}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -29,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_output(parser, "the folded model, in the same format")
     parser.add_argument("--dry-run", action="store_true", help="fold and report, but write nothing")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    for title, kind in _KINDS.items():
-        kind.add_arguments(parser.add_argument_group(title))
+    _fold_graph.add_arguments(parser.add_argument_group("graphs"))
+    _fold_weights.add_arguments(parser.add_argument_group("weights files"))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,10 +36,16 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.output = None
     elif not arguments.output:
         arguments.parser.error("name the output with -o, or use --dry-run")
-    suffix = Path(arguments.model).suffix.lower()
-    chosen = _fold_graph if suffix in FORMATS else _fold_weights
-    for title, kind in _KINDS.items():
-        for option in () if kind is chosen else kind.OPTIONS:
-            if getattr(arguments, option) is not arguments.parser.get_default(option):
-                arguments.parser.error(f"--{option.replace('_', '-')} is for {title}")
-    return chosen.run(arguments)
+    model = Path(arguments.model)
+    if model.suffix.lower() in FORMATS:
+        _forbid(arguments, _fold_weights.OPTIONS, "weights files")
+        return _fold_graph.run(arguments)
+    format_of(model)  # before asking for pairs that would not help
+    _forbid(arguments, _fold_graph.OPTIONS, "graphs")
+    return _fold_weights.run(arguments)
+
+
+def _forbid(arguments: argparse.Namespace, options: tuple[str, ...], meant_for: str) -> None:
+    for option in options:
+        if getattr(arguments, option) is not arguments.parser.get_default(option):
+            arguments.parser.error(f"--{option.replace('_', '-')} is for {meant_for}")

@@ -3,9 +3,10 @@
 import argparse
 from typing import Any
 
-from .. import fold
+from ..fold._file import fold_file
 from ..fold._layout import KINDS
 from ..fold._plan import VERSION, PlanLike
+from ..fold._report import Report, to_json
 from . import _options
 from ._terminal import Progress, count, print_table, printable
 
@@ -34,7 +35,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 def run(arguments: argparse.Namespace) -> int:
     plan = _plan(arguments)
     with Progress() as progress:
-        report = fold.file(
+        report = fold_file(
             arguments.model,
             arguments.output,
             plan,
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
             progress=progress,
         )
     if arguments.json:
-        print(report.to_json())
+        print(to_json(report))
     else:
         _print_report(report, arguments.output)
     return 0
@@ -77,7 +78,7 @@ def _pair(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"{problem}, got {text!r}")
 
 
-def _print_report(report: fold.Report, output: str | None) -> None:
+def _print_report(report: Report, output: str | None) -> None:
     print_table(
         f"Folded {count(len(report.folded), 'norm')} ({report.framework}):",
         ("layer", "norm", "kind", "groups", "direction", "eps", "bias"),

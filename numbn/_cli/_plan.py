@@ -1,13 +1,13 @@
 """`numbn plan`."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
 from .. import fold
 from .._files import atomic_write, check_output
-from ..fold._formats import SUFFIXES
-from ..fold._plan import plan_text
+from ..fold._formats import SUFFIXES, format_of
 from . import _options
 from ._terminal import Progress, count, print_table, printable
 
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    format_of(Path(arguments.model))  # before asking for an eps that would not help
     _options.require_eps(arguments)
     output = Path(arguments.output) if arguments.output and not arguments.dry_run else None
     if output:
@@ -41,14 +42,26 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if output:
         with atomic_write(output) as draft:
-            draft.write_text(plan_text(plan), encoding="utf-8")
+            draft.write_text(_as_text(plan), encoding="utf-8")
 
     if arguments.json:
-        print(plan_text(plan), end="")
+        print(_as_text(plan), end="")
     else:
         _print_plan(plan)
         print(printable(f"Wrote {output}.") if output else "Wrote nothing.")
     return 0
+
+
+def _as_text(plan: dict[str, Any]) -> str:
+    """Return a plan as JSON with one entry a line, which is easy to read, move and delete."""
+
+    def spread(value: Any) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        return json.dumps(value)
+
+    fields = ",\n".join(f'  "{name}": {spread(value)}' for name, value in plan.items())
+    return "{\n" + fields + "\n}\n"
 
 
 def _print_plan(plan: dict[str, Any]) -> None:

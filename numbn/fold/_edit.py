@@ -21,9 +21,8 @@ class Edit:
         for key, array in arrays.items():
             if key not in self.removed:
                 path, separator, index = key.rpartition("/vars/")
-                result[self.moved.get(path, path) + separator + index] = self.changed.get(
-                    key, array
-                )
+                new_key = self.moved.get(path, path) + separator + index
+                result[new_key] = self.changed.get(key, array)
             if key in self.added:
                 result.update([self.added[key]])
         return result

@@ -9,7 +9,7 @@ from ._errors import FoldError, about
 from ._floats import Array
 from ._formats import format_of, read, read_unfolded, write
 from ._plan import PlanLike, read_plan
-from ._report import Report
+from ._report import Report, from_json, to_json
 from ._weights import fold_by_plan
 
 
@@ -20,16 +20,28 @@ def file(
     *,
     keep_norms: bool = False,
     force: bool = False,
-    progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Fold the weights file `source` into the new file `output`. This is `numbn fold`.
 
     `plan` and `keep_norms` are as in `weights`. With None for `output`, everything is computed and
     nothing is written. An existing output is replaced only with `force`, and never in part.
-    `progress` is called with a few words at each step.
     """
+    return fold_file(
+        source, output, plan, keep_norms=keep_norms, force=force, progress=lambda _: None
+    )
+
+
+def fold_file(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None,
+    plan: PlanLike,
+    *,
+    keep_norms: bool,
+    force: bool,
+    progress: Callable[[str], None],
+) -> Report:
+    """Do as `file`, and call `progress` with a few words at each step."""
     source, output = Path(source), None if output is None else Path(output)
-    progress = progress or (lambda _: None)
     if output:
         if format_of(source) is not format_of(output):
             raise FoldError(f"{output}: the output keeps the input's format, {source.suffix}")
@@ -42,7 +54,7 @@ def file(
     edit, report = fold_by_plan(checkpoint.arrays, checkpoint.labels, parsed, keep_norms, progress)
     if output:
         progress(f"writing {output}")
-        write(checkpoint, output, edit, report.to_json())
+        write(checkpoint, output, edit, to_json(report))
     return report
 
 
@@ -53,5 +65,5 @@ def read_folded(path: str | os.PathLike[str]) -> tuple[dict[str, Array], Report 
     """
     checkpoint = read(Path(path))
     with about(os.fspath(path)):
-        record = None if checkpoint.record is None else Report._from_json(checkpoint.record)
+        record = None if checkpoint.record is None else from_json(checkpoint.record)
     return checkpoint.arrays, record

@@ -41,14 +41,6 @@ def _settle(result: Array, what: str) -> None:
         result[magnitude < _SMALLEST_FLOAT32] = 0
 
 
-def underflow_error(dtype: np.dtype[Any]) -> float:
-    """Return the most that `rounded` loses of a number below the normal range."""
-    info = finfo(dtype)
-    return (
-        float(info.smallest_normal) if dtype == np.float32 else float(info.smallest_subnormal) / 2
-    )
-
-
 def multiply(weight: Array, scale: Array, *, out: Array) -> None:
     """Write the rounded `weight · scale` to `out`, with no float64 copy of the whole weight."""
     in_blocks: Any = {"flags": ["external_loop", "buffered"], "buffersize": _BLOCK}

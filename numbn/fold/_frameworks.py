@@ -1,53 +1,13 @@
 """How each framework names the arrays of its layers and norms."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeAlias
 
+from . import _keras
 from ._errors import FoldError
-from ._floats import Array
-
-Arrays: TypeAlias = Mapping[str, Array]
-Members: TypeAlias = dict[str, str]  # the keys of one module's arrays, by their last part
-
-
-@dataclass(frozen=True, kw_only=True)
-class Module:
-    """The arrays that share a path."""
-
-    name: str
-    aliases: tuple[str, ...]  # shorter names, which need not be unique
-    unknown: tuple[str, ...] = ()  # keys of arrays whose part in the computation is not known
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layer(Module):
-    weight: str
-    bias: str  # where the bias is, or where a new one goes
-    kind: str | None = None  # if the framework itself wrote it into the name
-    separable: bool = False  # the weight is the second of two
-
-
-@dataclass(frozen=True, kw_only=True)
-class Norm(Module):
-    mean: str
-    var: str
-    gamma: str | None = None
-    beta: str | None = None
-    gamma_or_beta: str | None = None  # Keras stores either one in the same place
-    keys: tuple[str, ...]
-
-
-@dataclass
-class Inventory:
-    """The layers and norms among some arrays, by their full names."""
-
-    framework: str
-    layers: dict[str, Layer] = field(default_factory=dict)
-    norms: dict[str, Norm] = field(default_factory=dict)
+from ._modules import Arrays, Inventory, Layer, Norm, by_module
 
 
 def take_inventory(arrays: Arrays, labels: Mapping[str, str], framework: str | None) -> Inventory:
@@ -75,30 +35,6 @@ def take_inventory(arrays: Arrays, labels: Mapping[str, str], framework: str | N
     return found[0]
 
 
-def renumbering(inventory: Inventory, removed: set[str]) -> dict[str, str]:
-    """Return the new paths of the norms that stay, in the order in which they can be moved.
-
-    Keras finds a layer by its class and its count among its siblings, so no gap may remain.
-    """
-    siblings = defaultdict(list)
-    if inventory.framework == "keras" and removed:
-        for name in inventory.norms:
-            if name not in removed and (match := _KERAS_NORM.fullmatch(name)):
-                siblings[match[1]].append((int(match[2] or 0), name))
-    moves = {
-        name: f"{stem}_{count}" if count else stem
-        for stem, numbered in siblings.items()
-        for count, (_, name) in enumerate(sorted(numbered))
-    }
-    return {old: new for old, new in moves.items() if old != new}
-
-
-def split_last(name: str) -> tuple[str, str]:
-    """Cut a name after its last dot or slash."""
-    cut = max(name.rfind("."), name.rfind("/")) + 1
-    return name[:cut], name[cut:]
-
-
 @dataclass(frozen=True)
 class _Names:
     """What a framework calls the arrays of a module."""
@@ -110,13 +46,13 @@ class _Names:
     mean: str
     var: str
     counter: str = ""
-    optional: str = "^$"  # a pattern for the part of a path that users may leave out
-    collection: str = "^$"  # a pattern for the part of a key that is not the module's path
+    optional: str = ""  # a pattern for the part of a path that users may leave out
+    collection: str = ""  # a pattern for the part of a key that is not the module's path
     kinds: Mapping[str, str] = field(default_factory=dict)  # by the last part of the path
 
 
 def _find_by_names(names: _Names, arrays: Arrays, _: Mapping[str, str]) -> Iterator[Layer | Norm]:
-    for path, members in _group(arrays, names.collection).items():
+    for path, members in by_module(arrays, names.collection).items():
         aliases = (re.sub(names.optional, "", path),)
         if names.mean in members and names.var in members:
             known = (names.gamma, names.beta, names.mean, names.var, names.counter)
@@ -140,64 +76,6 @@ def _find_by_names(names: _Names, arrays: Arrays, _: Mapping[str, str]) -> Itera
                 bias=members.get(names.bias, weight.removesuffix(names.weight) + names.bias),
                 kind=names.kinds.get(path.rpartition("/")[2]),
             )
-
-
-_KERAS_NORM = re.compile(r"(.*/batch_normalization)(?:_(\d{1,9}))?")
-_KERAS_KINDS = {
-    r"(separable_)?conv\dd": "conv",
-    r"conv\dd_transpose": "deconv",
-    r"depthwise_conv\dd": "depthwise",
-    r"dense": "affine",
-}
-
-
-def _find_keras(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[Layer | Norm]:
-    """Keras 3 numbers a layer's arrays, so only their shapes and its class tell what they are."""
-    for group, members in _group(arrays).items():
-        path, _, last = group.rpartition("/")
-        keys = [members.get(str(index), "") for index in range(len(members))]
-        if last != "vars" or not all(keys):
-            continue
-        leaf = path.rpartition("/")[2]
-        aliases = (labels.get(path, leaf), leaf)
-        shapes = [arrays[key].shape for key in keys]
-        if len(shapes[0]) > 1:
-            separable = leaf.startswith("separable_conv") and len(keys) > 1
-            kinds = (k for cls, k in _KERAS_KINDS.items() if re.fullmatch(rf"{cls}(_\d+)?", leaf))
-            yield Layer(
-                name=path,
-                aliases=aliases,
-                unknown=tuple(keys[2 + separable :]),
-                weight=keys[separable],
-                bias=f"{group}/{1 + separable}",
-                kind=next(kinds, None),
-                separable=separable,
-            )
-        elif len(set(shapes)) == 1 and len(shapes[0]) == 1:
-            # Two vectors might as well be the gamma and beta of a layer norm.
-            named_so = re.search(r"batch_?norm|(?<![a-z])bn", leaf)
-            if len(keys) in (3, 4) or (len(keys) > 1 and named_so):
-                keys, unknown = keys[:4], keys[4:]
-                yield Norm(
-                    name=path,
-                    aliases=aliases,
-                    unknown=tuple(unknown),
-                    gamma=keys[0] if len(keys) == 4 else None,
-                    beta=keys[1] if len(keys) == 4 else None,
-                    gamma_or_beta=keys[0] if len(keys) == 3 else None,
-                    mean=keys[-2],
-                    var=keys[-1],
-                    keys=tuple(keys),
-                )
-
-
-def _group(arrays: Arrays, collection: str = "^$") -> dict[str, Members]:
-    """Group keys by all but their last part."""
-    modules: dict[str, Members] = defaultdict(dict)
-    for key in arrays:
-        parent, last = split_last(re.sub(collection, "", key, count=1))
-        modules[parent[:-1]][last] = key
-    return modules
 
 
 _PYTORCH = _Names(
@@ -236,7 +114,7 @@ _FINDERS: dict[str, Callable[[Arrays, Mapping[str, str]], Iterator[Layer | Norm]
     "pytorch": partial(_find_by_names, _PYTORCH),
     "chainer": partial(_find_by_names, _CHAINER),
     "nnabla": partial(_find_by_names, _NNABLA),
-    "keras": _find_keras,
+    "keras": _keras.find_modules,
     "flax": partial(_find_by_names, _FLAX),
 }
 FRAMEWORKS = tuple(_FINDERS)

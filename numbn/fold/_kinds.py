@@ -1,15 +1,18 @@
 """What kind of layer a weight belongs to, as far as names and shapes can tell."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from ._errors import FoldError
 from ._floats import Array
-from ._frameworks import Layer
 from ._layout import Layout
+from ._modules import Layer
+from ._plan import Pair
 
 _DECONV_NAME = re.compile(r"deconv|transpose|conv_?t(?![a-z])|(?<![a-z])tconv", re.IGNORECASE)
 _UPWARD_NAME = re.compile(r"(?<![a-z])up(?![a-z])|upconv|upsampl", re.IGNORECASE)
+_NNABLA_CHANNEL_LAST = {"conv": "o...i", "deconv": "i...o"}
 
 
 class Clues(NamedTuple):
@@ -23,7 +26,9 @@ class Clues(NamedTuple):
     def layout(self, kind: str, groups: int = 1) -> Layout:
         # nnabla's norms keep the axes of their input, so they show where its channels are.
         channel_last = self.mean.ndim > 2 and self.mean.shape[-1] > 1
-        return Layout.of(self.framework, kind, groups=groups, channel_last=channel_last)
+        if self.framework == "nnabla" and channel_last and kind in _NNABLA_CHANNEL_LAST:
+            return Layout(kind, _NNABLA_CHANNEL_LAST[kind], groups)
+        return Layout.of(self.framework, kind, groups=groups)
 
     def widths(self, kind: str, groups: int = 1) -> tuple[int, int]:
         """Return the layer's input and output channels as a `kind`, or zeros if it is none."""
@@ -59,9 +64,41 @@ class Clues(NamedTuple):
             fits = self.feeds_norm("deconv", self.deconv_groups())
             return f"its shape {self.weight.shape} suggests a deconv" if fits else None
         if self.feeds_norm("deconv"):
-            kernel = self.layout("conv")._by_group(self.weight).shape[3:]
             if _UPWARD_NAME.search(self.layer.name):
                 return "its name suggests a deconv"
-            if all(size % 2 == 0 for size in kernel):
+            if self._has_even_kernel():
                 return f"its shape {self.weight.shape}, with an even kernel, suggests a deconv"
         return None
+
+    def might_be_conv(self) -> bool:
+        """Say whether only its name speaks for a deconv. Blocks so named often hold convs too."""
+        if self.layer.kind or self.layout("conv").axes == self.layout("deconv").axes:
+            return False
+        return self.feeds_norm("conv") and not self._has_even_kernel()
+
+    def _has_even_kernel(self) -> bool:
+        kernel = self.layout("conv")._by_group(self.weight).shape[3:]
+        return all(size % 2 == 0 for size in kernel)
+
+
+def stated_layout(pair: Pair, clues: Clues) -> Layout:
+    """Return the layout that `pair` states or leaves in no doubt, if `clues` agree with it."""
+    layer, kind = clues.layer, pair.kind
+    if kind and layer.kind and kind != layer.kind:
+        raise FoldError(f"the kind is given as {kind}, but {layer.name!r} is named as {layer.kind}")
+    if pair.direction != "previous":
+        if layer.separable:
+            raise FoldError("a separable conv takes only the norm that follows it")
+        if kind is None and clues.weight.ndim > 2:
+            raise FoldError("folding into the next layer needs the field 'kind'")
+    if kind is None and (sign := clues.sign_of_deconv()):
+        raise FoldError(f"state the layer's kind, as in LAYER:NORM:deconv[:GROUPS], since {sign}")
+    if kind == "deconv" and pair.direction == "previous" and not pair.axes:
+        groups = clues.deconv_groups()
+        if groups != pair.groups and clues.feeds_norm(kind, groups):
+            raise FoldError(
+                f"a deconv of shape {clues.weight.shape} fits the norm's {clues.mean.size} "
+                f"channels only if its groups are {groups}, as in LAYER:NORM:deconv:{groups}"
+            )
+    layout = clues.layout(kind or clues.plain_kind(), pair.groups)
+    return replace(layout, axes=pair.axes) if pair.axes else layout

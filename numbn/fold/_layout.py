@@ -24,7 +24,6 @@ _AXES = {
     "flax":       ("...io", "...io", "...io",  "io"),
 }
 # fmt: on
-_NNABLA_CHANNEL_LAST = {"conv": "o...i", "deconv": "i...o"}
 
 
 @dataclass(frozen=True)
@@ -61,18 +60,12 @@ class Layout:
             raise FoldError("an affine layer has no groups")
 
     @classmethod
-    def of(cls, framework: str, kind: str, *, groups: int = 1, channel_last: bool = False) -> Self:
-        """Return the layout that `framework` uses for layers of `kind`.
-
-        `channel_last` matters to nnabla alone: the others store weights one way for both orders.
-        """
+    def of(cls, framework: str, kind: str, *, groups: int = 1) -> Self:
+        """Return the layout that `framework` uses for layers of `kind`."""
         if framework not in _AXES:
             raise FoldError(f"unknown framework {framework!r}: choose from {', '.join(_AXES)}")
         _check_kind(kind)
-        axes = _AXES[framework][KINDS.index(kind)]
-        if channel_last and framework == "nnabla":
-            axes = _NNABLA_CHANNEL_LAST.get(kind, axes)
-        return cls(kind, axes, groups)
+        return cls(kind, _AXES[framework][KINDS.index(kind)], groups)
 
     @property
     def _letters(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from ._errors import FoldError, about
-from ._frameworks import Inventory, Layer, Module, Norm
+from ._modules import Inventory, Layer, Module, Norm
 from ._plan import Pair, did_you_mean
 
 _M = TypeVar("_M", bound=Module)

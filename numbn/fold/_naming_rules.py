@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from ._frameworks import Inventory, Layer, Module, Norm, split_last
+from ._modules import Inventory, Layer, Module, Norm, split_last
 
 _NORM_WORD = r"batch_?norm(?:alization)?|norm(?:alization)?|bn"
 _LAYER_WORDS = (  # if several layers fit one norm, the earlier word wins

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ._arrays import FLATTEN_ORDERS, Padding, PerAxis
+from ._channels import FLATTEN_ORDERS
 from ._errors import FoldError, about
 from ._frameworks import FRAMEWORKS
+from ._geometry import Padding, PerAxis
 from ._layout import KINDS
 
 PlanLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
@@ -66,19 +67,6 @@ def read_plan(plan: PlanLike) -> Plan:
 def check_settings(**settings: Any) -> None:
     """Check fields that are about to go into a plan."""
     _checked(settings, _PLAN_FIELDS, required=("eps",))
-
-
-def plan_text(plan: Mapping[str, Any]) -> str:
-    """Return a plan as JSON with one entry a line, which is easy to read, move and delete."""
-
-    def spread(value: Any) -> str:
-        if isinstance(value, list) and value:
-            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
-        return json.dumps(value)
-
-    return (
-        "{\n" + ",\n".join(f'  "{key}": {spread(value)}' for key, value in plan.items()) + "\n}\n"
-    )
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -198,8 +186,10 @@ def _parse_pair(number: int, entry: Any, shared: dict[str, Any]) -> Pair:
             raise FoldError(f"'layer' and 'norm' need the same number of *, at most {_MAX_STARS}")
         if pair.activation and pair.direction != "scale":
             raise FoldError("nothing but the direction \"scale\" can pass an 'activation'")
-        if pair.flatten and pair.direction == "previous":
-            raise FoldError('\'flatten\' needs the direction "next" or "scale"')
+        # These betray a forgotten direction, with which a square weight would fold the wrong way.
+        for name in ("flatten", "padding", "stride", "dilation"):
+            if name in fields and pair.direction == "previous":
+                raise FoldError(f'{name!r} needs the direction "next" or "scale"')
         return pair
 
 

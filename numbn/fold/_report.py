@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Self
 
 from ._errors import FoldError
 
@@ -33,18 +32,17 @@ class Report:
     folded: list[FoldedPair]
     left: dict[str, str]
 
-    def to_json(self) -> str:
-        """Return what `numbn fold --json` prints, and a folded file carries as its record."""
-        return json.dumps({"version": _VERSION} | asdict(self))
 
-    @classmethod
-    def _from_json(cls, text: str) -> Self:
-        try:
-            fields = json.loads(text)
-            if (version := fields.pop("version")) == _VERSION:
-                return cls(**fields | {"folded": [FoldedPair(**pair) for pair in fields["folded"]]})
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise FoldError("the record of its fold is damaged") from error
-        raise FoldError(
-            f"the record of its fold has version {version!r}, which needs a newer numbn"
-        )
+def to_json(report: Report) -> str:
+    """Return what `numbn fold --json` prints, and a folded file carries as its record."""
+    return json.dumps({"version": _VERSION} | asdict(report))
+
+
+def from_json(text: str) -> Report:
+    try:
+        fields = json.loads(text)
+        if (version := fields.pop("version")) == _VERSION:
+            return Report(**fields | {"folded": [FoldedPair(**pair) for pair in fields["folded"]]})
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise FoldError("the record of its fold is damaged") from error
+    raise FoldError(f"the record of its fold has version {version!r}, which needs a newer numbn")

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from ._formats import read_unfolded
-from ._frameworks import Arrays, Inventory, Norm, split_last, take_inventory
+from ._frameworks import take_inventory
 from ._kinds import Clues
 from ._matching import Directory
+from ._modules import Arrays, Inventory, Norm, as_arrays, split_last
 from ._naming_rules import NAMING_RULES
 from ._plan import ASK_FOR_MISSING, VERSION, check_settings
-from ._weights import as_arrays
 
 _IMAGE_CHANNELS = 3
 _NOTES = [
@@ -54,8 +54,10 @@ def suggest(
         "version": VERSION,
         "framework": inventory.framework,
         "notes": _NOTES[:],
+        "pairs": [],
+        "unsure": [],
+        "unpaired": [],
     }
-    plan |= {"pairs": [], "unsure": [], "unpaired": []}
     for norm in sorted(inventory.norms.values(), key=lambda norm: _natural_order(norm.name)):
         if norm not in guesses:
             note = reasons.get(norm, "no layer is named like it")
@@ -143,6 +145,8 @@ def _doubt(guess: _Guess, directed: set[str]) -> str | None:
         return "the widths would also fit a norm before its layer, as in a pre-activation net"
     if guess.kind != "deconv" and (sign := guess.clues.sign_of_deconv()):
         return f"check the kind: {sign}"
+    if guess.kind == "deconv" and guess.clues.might_be_conv():
+        return "check the kind: its name suggests a deconv, but its shape also fits a conv"
     if unknown := guess.clues.layer.unknown + guess.norm.unknown:
         return f"the array {unknown[0]!r} plays an unknown part"
     return guess.doubt

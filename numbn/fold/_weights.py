@@ -11,10 +11,12 @@ from ._arrays import into_next, into_previous, scale_into_next
 from ._edit import Edit
 from ._errors import FoldError, about
 from ._floats import Array, as_floats, rounded
-from ._frameworks import Arrays, Norm, renumbering, take_inventory
-from ._kinds import Clues
+from ._frameworks import take_inventory
+from ._keras import renumbering
+from ._kinds import Clues, stated_layout
 from ._layout import Layout
 from ._matching import Match, match_pairs
+from ._modules import Arrays, Norm, as_arrays
 from ._plan import ASK_FOR_MISSING, Pair, Plan, PlanLike, read_plan
 from ._report import FoldedPair, Report
 from ._scale_shift import ScaleShift
@@ -37,13 +39,6 @@ def weights(
     arrays = as_arrays(mapping)
     edit, report = fold_by_plan(arrays, {}, read_plan(plan), keep_norms, lambda _: None)
     return edit.apply(arrays), report
-
-
-def as_arrays(mapping: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    for key, value in mapping.items():
-        if not isinstance(key, str) or isinstance(value, Mapping):
-            raise FoldError(f"{key!r}: flatten the weights first, with keys like 'conv/kernel'")
-    return {key: np.asarray(value) for key, value in mapping.items()}
 
 
 def fold_by_plan(
@@ -84,9 +79,9 @@ class _Folder:
         weight, bias = as_floats(self._arrays[layer.weight], "weight"), self._arrays.get(layer.bias)
         if unknown := layer.unknown + norm.unknown:
             raise FoldError(f"the array {unknown[0]!r} plays an unknown part, so no fold is safe")
-        layout = _layout(pair, Clues(self._framework, layer, weight, self._arrays[norm.mean]))
         gamma, beta = (self._arrays[key] if key else None for key in (norm.gamma, norm.beta))
         mean, var = self._arrays[norm.mean], self._arrays[norm.var]
+        layout = stated_layout(pair, Clues(self._framework, layer, weight, mean))
         scale_shift = ScaleShift.from_batch_norm(gamma, beta, mean, var, eps=pair.eps)
 
         # The shift goes into the bias, unless the plan or the lack of one keeps it in the norm.
@@ -119,12 +114,8 @@ class _Folder:
         if eps >= 1:
             raise FoldError("a norm that stays needs an eps below 1, as its variance is 1 - eps")
         mean = 0 if norm.beta else -shift
-        for key, value in {
-            norm.gamma: 1,
-            norm.beta: shift,
-            norm.mean: mean,
-            norm.var: 1 - eps,
-        }.items():
+        values = {norm.gamma: 1, norm.beta: shift, norm.mean: mean, norm.var: 1 - eps}
+        for key, value in values.items():
             if key:
                 old = as_floats(self._arrays[key], f"array {key!r}")
                 self._change(key, rounded(np.full(old.shape, value, float), old.dtype, "shift"))
@@ -164,28 +155,6 @@ def _fold(
         flatten=pair.flatten,
     )
     return weight, bias, np.zeros(())
-
-
-def _layout(pair: Pair, clues: Clues) -> Layout:
-    layer, kind = clues.layer, pair.kind
-    if kind and layer.kind and kind != layer.kind:
-        raise FoldError(f"the kind is given as {kind}, but {layer.name!r} is named as {layer.kind}")
-    if pair.direction != "previous":
-        if layer.separable:
-            raise FoldError("a separable conv takes only the norm that follows it")
-        if kind is None and clues.weight.ndim > 2:
-            raise FoldError("folding into the next layer needs the field 'kind'")
-    if kind is None and (sign := clues.sign_of_deconv()):
-        raise FoldError(f"state the layer's kind, as in LAYER:NORM:deconv[:GROUPS], since {sign}")
-    if kind == "deconv" and pair.direction == "previous" and not pair.axes:
-        groups = clues.deconv_groups()
-        if groups != pair.groups and clues.feeds_norm(kind, groups):
-            raise FoldError(
-                f"a deconv of shape {clues.weight.shape} fits the norm's {clues.mean.size} "
-                f"channels only if its groups are {groups}, as in LAYER:NORM:deconv:{groups}"
-            )
-    layout = clues.layout(kind or clues.plain_kind(), pair.groups)
-    return replace(layout, axes=pair.axes) if pair.axes else layout
 
 
 def _settled(norm: Norm, missing: str | None) -> Norm:

@@ -317,11 +317,6 @@ def test_each_framework_has_its_layouts(framework, expected):
     assert [Layout.of(framework, kind).axes for kind in kinds] == expected.split()
 
 
-def test_only_nnabla_stores_channel_last_weights_differently():
-    assert Layout.of("nnabla", "deconv", channel_last=True).axes == "i...o"
-    assert Layout.of("pytorch", "deconv", channel_last=True).axes == "io..."
-
-
 W = np.ones((2, 2, 3))
 TWO = gammas(1, 1)
 REFUSALS = {
@@ -350,6 +345,7 @@ REFUSALS = {
     "only for some paddings": lambda: fold.into_next(W, None, TWO, CONV),
     "zeros that pad": lambda: fold.into_next(W, None, TWO, CONV, padding="same"),
     "borders see fewer": lambda: fold.into_next(W, None, TWO, DECONV, padding=[(2, 1)]),
+    "padding below k - 1": lambda: fold.into_next(W, None, TWO, DECONV, padding=0, dilation=2**62),
     "does not fit a kernel": lambda: fold.into_next(W, None, TWO, CONV, padding=[0, 0]),
     "if a flatten lies": lambda: fold.into_next(np.ones((3, 4)), None, TWO, AFFINE),
     "scale is zero": lambda: fold.scale_into_next(W, gammas(0, 1), CONV),

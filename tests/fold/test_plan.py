@@ -27,6 +27,7 @@ MISTAKES = {
     "need the same number of *": plan("conv*:bn"),
     "can pass an 'activation'": plan(("conv:bn", {"activation": "relu"})),
     "'flatten' needs the direction": plan(("conv:bn", {"flatten": "channels_last"})),
+    "'padding' needs the direction": plan(("conv:bn", {"padding": 0})),
     "the field 'version' is missing": plan("conv:bn", version=None),
     "version 2, which needs a newer numbn": plan("conv:bn", version=2, novelty=1),
     'nothing under "pairs"': plan(),

@@ -138,6 +138,14 @@ def test_a_deconv_gets_its_groups_and_a_possible_one_is_unsure():
     assert "check the kind" in plan["unsure"][0]["note"]
 
 
+def test_a_square_conv_in_a_block_named_deconv_is_not_offered_as_a_deconv():
+    shapes = {"deconv1.0": (8, 4, 3, 3), "deconv1.2": (4, 4, 3, 3), "deconv1.4": (4, 4, 4, 4)}
+    norms = dict.fromkeys(["deconv1.1", "deconv1.3", "deconv1.5"], 4)
+    arrays = state(**shapes, **norms)
+    assert suggested(arrays) == ["deconv1.0:deconv1.1", "deconv1.4:deconv1.5"]
+    assert suggested(arrays, "unsure") == ["deconv1.2:deconv1.3"]
+
+
 def test_a_layer_that_two_norms_are_named_after_is_given_to_neither():
     assert suggested(state(conv1=(4, 3, 3, 3), bn1=4, norm1=4)) == []
 

@@ -111,12 +111,25 @@ def test_flax_names_with_and_without_collections(layer, norm, names):
     }
 
 
-@pytest.mark.parametrize(("shape", "scales"), [((1, 2, 1), [[[1], [2]]]), ((1, 1, 2), [[[1, 2]]])])
-def test_an_nnabla_norm_shows_whether_channels_are_last(shape, scales):
-    arrays = {"up/deconv/W": np.ones((2, 2, 2)), "up/bn/gamma": np.reshape([1.0, 2.0], shape)}
+@pytest.mark.parametrize(
+    ("kind", "shape", "axes", "scales"),
+    [
+        ("deconv", (1, 2, 1), "io...", [[[1], [2]]]),
+        ("deconv", (1, 1, 2), "i...o", [[[1, 2]]]),
+        ("conv", (1, 1, 2), "o...i", [[[1]], [[2]]]),
+    ],
+)
+def test_an_nnabla_norm_shows_whether_channels_are_last(kind, shape, axes, scales):
+    arrays = {f"up/{kind}/W": np.ones((2, 2, 2)), "up/bn/gamma": np.reshape([1.0, 2.0], shape)}
     arrays |= {"up/bn/mean": np.zeros(shape), "up/bn/var": np.ones(shape)}
-    folded, _ = fold.weights(arrays, plan(("up:up", {"kind": "deconv"}), eps=0))
-    assert_array_equal(folded["up/deconv/W"], np.broadcast_to(scales, (2, 2, 2)))
+    folded, report = fold.weights(arrays, plan(("up:up", {"kind": kind}), eps=0))
+    assert_array_equal(folded[f"up/{kind}/W"], np.broadcast_to(scales, (2, 2, 2)))
+    assert report.folded[0].axes == axes
+
+
+def test_other_frameworks_have_one_layout_whatever_the_shape_of_the_norm():
+    arrays = {key: a if a.ndim > 1 else a.reshape(1, 1, 1, -1) for key, a in PAIR.items()}
+    assert fold.weights(arrays, plan("conv:bn"))[1].folded[0].axes == "oi..."
 
 
 def test_a_pair_may_state_its_own_axes():
@@ -195,6 +208,13 @@ def test_a_refusal_gives_its_reason(reason):
     arrays, *pairs = REFUSALS[reason]
     with pytest.raises(FoldError, match=reason):
         fold.weights(arrays, plan(*pairs))
+
+
+def test_a_tensor_that_numpy_cannot_take_is_named():
+    torch = pytest.importorskip("torch")
+    for tensor in (torch.ones(1, dtype=torch.bfloat16), torch.ones(1, requires_grad=True)):
+        with pytest.raises(FoldError, match="'odd' does not convert to a NumPy array"):
+            fold.weights(PAIR | {"odd": tensor}, plan("conv:bn"))
 
 
 def test_keras_norms_that_stay_are_renumbered_even_if_they_cannot_be_folded():
