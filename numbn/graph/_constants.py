@@ -16,6 +16,30 @@ from ._view import Graph, Node, Reading
 LIMIT = 2**28
 _PER_STORED = 4
 
+# By the names of operators in ONNX and TensorFlow, which mean the same where both have them.
+ARITHMETIC: dict[str, Arithmetic] = {
+    "Add": "add",
+    "AddV2": "add",
+    "Sub": "sub",
+    "Mul": "mul",
+    "Div": "div",
+    "RealDiv": "div",
+}
+ELEMENTWISE: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "AddV2": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "RealDiv": np.divide,
+    "Neg": np.negative,
+    "Sqrt": np.sqrt,
+    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "Reciprocal": np.reciprocal,
+    "ZerosLike": np.zeros_like,
+    "OnesLike": np.ones_like,
+}
+
 
 def _total_size(*arrays: Array) -> int:
     return sum(array.size for array in arrays)
@@ -36,9 +60,9 @@ def stored(load: Callable[[], Array], count: int) -> Operation:
     return Operation(load, lambda: -_PER_STORED * count)
 
 
-def elementwise(function: Callable[..., Array]) -> Operation:
+def elementwise(op: str) -> Operation:
     return Operation(
-        lambda *arrays: function(*(as_floats(array, "operand") for array in arrays)),
+        lambda *arrays: ELEMENTWISE[op](*(as_floats(array, "operand") for array in arrays)),
         lambda *arrays: math.prod(np.broadcast_shapes(*(array.shape for array in arrays))),
     )
 
@@ -84,6 +108,9 @@ class Constants:
         except FoldError as reason:
             raise FoldError(f"its {what} {reason}") from None
 
+    def floats(self, name: str, what: str) -> Array:
+        return as_floats(self.get(name, what), what)
+
     def matrix(self, name: str) -> Array:
         """Return the weight of a matrix product."""
         weight = as_floats(self.get(name, "second operand"), "weight")
@@ -98,7 +125,7 @@ class Constants:
         x, name = (second, first) if left else (first, second)
         if name not in self:
             return None
-        constant = as_floats(self.get(name, "constant"), "constant")
+        constant = self.floats(name, "constant")
         if op in ("mul", "div") and 1 < constant.size == max(constant.shape, default=0):
             node.listed_as = "vector product"
         scaling = Scaling.of_arithmetic(op, constant, self._graph.shape(x), left=left)

@@ -31,8 +31,9 @@ class Kept:
 class Report:
     """Every norm of a graph, as `folded` or `kept`. Printing it gives a line for each.
 
-    A multiplication by a constant vector counts as a norm, since that is all that freezing leaves
-    of one.
+    A folded entry has the `norm`, the nodes that it went `into`, and whether that was `partial`. A
+    kept one has the `norm` and a `reason`. A multiplication by a constant vector counts as a norm,
+    since that is all that freezing leaves of one.
     """
 
     folded: tuple[Folded, ...]

@@ -1,6 +1,7 @@
 """What a node does, in terms that no format owns. Every axis is counted from the end."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 from .. import fold
 from ..fold import FoldError, Layout, ScaleShift
 from ..fold._floats import Array, as_floats, rounded
-from ._shapes import Shape, joined, length, with_length
+from ._shapes import Shape, from_end, joined, length, with_length
 
 Arithmetic: TypeAlias = Literal["add", "sub", "mul", "div"]
 
@@ -193,6 +194,11 @@ class CappedRelu:
 @dataclass(frozen=True)
 class Concat:
     axis: int
+
+    @classmethod
+    def of(cls, axis: int, parts: Iterable[Shape]) -> Self:
+        """Any one of the `parts` can tell the rank."""
+        return cls(from_end(axis, next(filter(None, parts), None)))
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,8 @@ def into_producers(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
 def into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
     """Fold into the layer that reads the output, through transparent nodes, where that is exact."""
     consumer, layer, channels, clamps = _next_layer(node, scaling)
-    if clamp := next(iter(clamps), None):
+    if clamps:
+        clamp = next(iter(clamps))
         raise FoldError(f"{clamp} is in the way. A partial fold can move a positive scale past it")
     try:
         _rewrite(consumer, layer.after(channels.pick(scaling).map))

@@ -14,7 +14,7 @@ from ._writing import Writer
 _WIDE = np.dtype(np.float64)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StoredNorm:
     """An inference norm, by the names of its values. `node` makes its output."""
 
@@ -71,7 +71,8 @@ def write_training(
     """Return the model in which `norms` use minibatch statistics, and where it gives those out."""
     if eps is not None and not 0 <= eps < math.inf:
         raise FoldError(f"eps must be finite and not negative, got {eps}")
-    if kept := next(iter(graph.out_of_reach), None):
+    if graph.out_of_reach:
+        kept = graph.out_of_reach[0]
         raise FoldError(f"the norm {kept.norm!r} cannot be converted, as {kept.reason}")
     for norm in norms:
         if any(graph.uses[name] for name in norm.node.writes[1:]):

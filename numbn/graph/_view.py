@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -53,7 +54,18 @@ class Node:
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def malformed(node: Node) -> FoldError:
+@contextmanager
+def checking(node: Node) -> Iterator[None]:
+    """Turn what a malformed `node` raises in the block into a refusal."""
+    try:
+        yield
+    except FoldError:
+        raise
+    except MALFORMED as error:
+        raise _malformed(node) from error
+
+
+def _malformed(node: Node) -> FoldError:
     return FoldError(f"the graph is corrupt: {node} is malformed")
 
 
@@ -119,7 +131,7 @@ class Graph:
         except FoldError as refusal:
             node.obstacle = str(refusal)
         except MALFORMED as error:
-            raise malformed(node) from error
+            raise _malformed(node) from error
         else:
             node.role, node.parameters = reading.role, list(reading.parameters)
             node.inputs, node.output = inputs, output

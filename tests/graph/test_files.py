@@ -123,6 +123,16 @@ def test_damaged_bytes_give_a_result_or_a_refusal_and_never_a_crash(tmp_path, su
     assert 0 < survivors < 400
 
 
+def test_damaged_samples_are_refused(tmp_path):
+    from numbn.graph._onnx import samples
+
+    np.savez_compressed(path := tmp_path / "data.npz", x=np.arange(1000.0))
+    intact = path.read_bytes()
+    path.write_bytes(intact[:60] + bytes(20) + intact[80:])
+    with pytest.raises(FoldError, match="file of numbers"):
+        samples.load(path, conv_and_norm())
+
+
 def test_verification_writes_nothing_if_the_models_disagree(source, output, monkeypatch):
     def faulty_fold(model, **options):
         folded, report = graph.fold(model, **options)

@@ -193,6 +193,10 @@ def test_a_grouped_conv_takes_norms_from_both_sides():
     assert_folds(build(lambda x: frozen(conv(frozen(x), 6, 2, inputs=2))), "Conv2D Add")
 
 
+def test_a_grouped_conv_whose_input_has_no_known_shape_still_runs():
+    assert_folds(build(lambda x: frozen(conv(tf.sin(x), 6, 2, inputs=2))), "Sin Conv2D Add")
+
+
 def test_a_conv3d_takes_norms_from_both_sides():
     def net(x):
         return frozen(tf.nn.conv3d(frozen(x), random(2, 2, 2, 2, 2), [1] * 5, "VALID"))
@@ -421,6 +425,8 @@ def stored(model, name):
         (lambda x: frozen(x, scale=False), 3),
         (lambda x: frozen(x, shift=False), 3),
         (lambda x: frozen(x, (1, 5, 1, 1)), 1),
+        (lambda x: frozen(x, (5, 1, 1)), 1),
+        (lambda x: frozen(x, (1, 5, 1)), 2),
     ],
 )
 def test_the_training_graph_is_the_inference_graph_with_minibatch_statistics(norm, axis):
@@ -464,6 +470,15 @@ def test_every_norm_of_a_frozen_keras_model_goes_to_training():
         if node.name in mapping:
             node.attr["value"].tensor.tensor_content = estimates[node.name].tobytes()
     np.testing.assert_allclose(y, run(model, x, "Identity:0"), 0, 1e-4)
+
+
+def test_a_layer_norm_is_not_taken_for_a_stored_norm():
+    def layer_norm(x):
+        moments = tf.nn.moments(x, [-1], keepdims=True)
+        return tf.nn.batch_normalization(x, *moments, random(4), random(4), 0.01)
+
+    model = build(layer_norm)
+    assert graph.to_training(model) == (model, {})
 
 
 def test_recalibrate_is_for_onnx():

@@ -5,6 +5,7 @@ import pytest
 
 from numbn import graph
 from numbn.fold import FoldError
+from numbn.graph._report import Kept
 
 from .onnx_models import Net, assert_stays, checked_fold, helper, onnx, ops, random_inputs
 
@@ -68,7 +69,7 @@ def test_a_subgraph_keeps_the_constants_that_it_captures_and_its_own_norms():
     folded, report = checked_fold(model)
     assert ops(folded) == ["Conv", "If"]
     assert folded.graph.node[1] == model.graph.node[2]
-    assert report.kept == (graph.Kept("result", "it is inside a subgraph"),)
+    assert report.kept == (Kept("result", "it is inside a subgraph"),)
 
 
 def test_a_subgraphs_own_names_are_no_captures():

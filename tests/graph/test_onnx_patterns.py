@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from numbn import graph
+from numbn.graph._report import Folded
 
 from .onnx_models import Net, assert_folds, checked_fold, onnx, ops, run
 
@@ -162,7 +163,7 @@ def test_neighbours_with_nowhere_to_go_merge_into_one_norm():
     x = net.norm(net.op("Mul", net.input("N", 3, 2, 2), net.random(3, 1, 1)), 3)
     folded, report = checked_fold(net.model(net.op("Add", net.norm(x, 3), net.random(3, 1, 1))))
     assert ops(folded) == ["BatchNormalization"]
-    assert report.folded == (graph.Folded("batchnormalization1", ("batchnormalization0",)),)
+    assert report.folded == (Folded("batchnormalization1", ("batchnormalization0",)),)
     assert [kept.norm for kept in report.kept] == ["batchnormalization0"]
 
 

@@ -84,41 +84,12 @@ def test_each_norm_that_stays_in_densenet_has_a_true_reason():
         assert repr((node if following.op_type == "Conv" else following).name) in after
 
 
-def resnet18(nn):
-    class Block(nn.Module):
-        def __init__(self, inputs, outputs):
-            super().__init__()
-            stride = outputs // inputs
-            self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
-            self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
-            self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
-            shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
-            self.downsample = nn.Sequential(*shortcut if stride > 1 else ())
-
-        def forward(self, x):
-            y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
-            return (y + self.downsample(x)).relu()
-
-    net = nn.Sequential()
-    net.conv1, net.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
-    net.relu, net.pool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    for index, width in enumerate([64, 128, 256, 512], 1):
-        stage = nn.Sequential(Block(max(width // 2, 64), width), Block(width, width))
-        net.add_module(f"layer{index}", stage)
-    net.average, net.flatten, net.fc = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
-    return net.eval()
-
-
 @pytest.mark.network
 def test_resnet18_with_real_weights_loses_all_20_norms():
     torch = pytest.importorskip("torch")
-    hub = pytest.importorskip("huggingface_hub")
-    from safetensors.torch import load_file
+    from ..torch.folding_models import trained_resnet_18
 
-    net = resnet18(torch.nn)
-    net.load_state_dict(
-        load_file(hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    )
+    net, _ = trained_resnet_18()
     x = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
     with io.BytesIO() as stream, warnings.catch_warnings(action="ignore"):
         options = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "do_constant_folding": False}

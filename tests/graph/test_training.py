@@ -75,6 +75,13 @@ def test_a_norm_that_cannot_be_reached_is_not_silently_left():
         graph.to_training(model)
 
 
+def test_an_unknown_element_type_is_refused():
+    model = one_norm(2)
+    model.graph.input[0].type.tensor_type.elem_type = 127
+    with pytest.raises(FoldError, match="no tensor of a known type"):
+        graph.to_training(model)
+
+
 def test_a_negative_eps_is_refused():
     with pytest.raises(FoldError, match="eps must be"):
         graph.to_training(one_norm(2), eps=-1)

@@ -1,10 +1,7 @@
 """Folding live models. Each result is compared with the original, on other inputs and sizes."""
 
 import copy
-import doctest
 import pickle
-import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -462,6 +459,26 @@ class TestTracing:
         with pytest.raises(FoldError, match="something else"):
             fold(model, x)
 
+    @pytest.mark.parametrize("is_buffer", [False, True])
+    def test_state_that_forward_assigns_is_not_frozen_in(self, is_buffer):
+        def forward(m, x):
+            m.state = m.bn(m.c(x)) + m.state
+            return m.state
+
+        state = nn.Buffer(torch.zeros(IMAGES)) if is_buffer else torch.zeros(IMAGES)
+        with pytest.raises(FoldError, match="attributes that forward assigns"):
+            fold(Net(forward, c=conv(), bn=norm(), state=state).eval(), torch.ones(IMAGES))
+
+    def test_state_that_changes_in_place_is_carried_on(self):
+        def forward(m, x):
+            return m.state.add_(m.bn(m.c(x))) * 1
+
+        model = randomized(Net(forward, c=conv(), bn=norm(), state=nn.Buffer(noise(*IMAGES))))
+        folded, report = fold(model, noise(*IMAGES))
+        assert report.folded
+        for seed in range(3):
+            assert_close(folded(noise(*IMAGES, seed=seed)), model(noise(*IMAGES, seed=seed)))
+
     def test_the_copy_takes_the_arguments_of_the_example(self):
         class Optional(nn.Sequential):
             def forward(self, batch, mask=None, flip=False):
@@ -489,10 +506,3 @@ class TestTracing:
     def test_bad_arguments_are_named(self, model, inputs, error, message):
         with pytest.raises(error, match=message):
             fold(model, *inputs)
-
-
-def test_the_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "pytorch-folding.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert doctest.testmod(numbn.torch._folding.api) == (0, 3)

@@ -124,6 +124,17 @@ def test_a_model_that_does_not_fit_is_left_as_it_was(folded, model, message, kee
     refuses(model, folded(randomized(build()).state_dict(), keep_norms=keep_norms), message)
 
 
+def test_a_shift_in_the_next_layer_needs_the_padding_that_the_plan_stated(folded):
+    def model(**options):
+        return nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding=1, **options)).double()
+
+    trained = randomized(model(padding_mode="reflect"))
+    fields = {"kind": "conv", "direction": "next", "padding": 0}
+    path = folded(trained.state_dict(), plan(("1:0", fields)))
+    assert_close(load_folded(model(padding_mode="reflect"), path)(X), trained(X))
+    refuses(model(), path, "the shift cannot move into this conv")
+
+
 def test_a_file_that_was_not_folded_is_refused(tmp_path):
     torch.save(build().state_dict(), tmp_path / "model.pt")
     refuses(build(), tmp_path / "model.pt", "no record of a fold")

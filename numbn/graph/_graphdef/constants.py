@@ -1,31 +1,17 @@
 """The TensorFlow operations that freezing leaves between a stored array and its use."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...fold import FoldError
 from ...fold._floats import Array
-from .._constants import IDENTITY, Operation, cast, count, elementwise, stored
+from .._constants import ELEMENTWISE, IDENTITY, Operation, cast, count, elementwise, stored
 from .._view import Node
 from . import protos
 from .protos import attribute
 
 IDENTITIES = ("Identity", "StopGradient")
-_ELEMENTWISE: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "AddV2": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "RealDiv": np.divide,
-    "Neg": np.negative,
-    "Sqrt": np.sqrt,
-    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
-    "Reciprocal": np.reciprocal,
-    "ZerosLike": np.zeros_like,
-    "OnesLike": np.ones_like,
-}
 
 
 def operation(node: Node) -> Operation | None:
@@ -41,8 +27,8 @@ def operation(node: Node) -> Operation | None:
             return _const(source.attr["value"].tensor)
         case op if op in IDENTITIES:
             return IDENTITY
-        case op if op in _ELEMENTWISE:
-            return elementwise(_ELEMENTWISE[op])
+        case op if op in ELEMENTWISE:
+            return elementwise(op)
         case "Cast" if not attribute(source, "Truncate"):
             return Operation(lambda x: cast(x, protos.dtype_of(attribute(source, "DstT"))))
         case "Fill":

@@ -4,31 +4,29 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from ...fold import FoldError
+from ...fold._errors import about
 from .._constants import Constants
 from .._training import StoredNorm
-from .._view import MALFORMED, Graph, Node, malformed
+from .._view import Graph, Node, checking
 from . import protos
 from .constants import IDENTITIES, operation
 from .protos import GraphDef, attribute
-from .read import NORMS, connect, is_training, norm_arguments
+from .read import NORMS, is_training, norm_arguments, read
 
 _ADDS = ("Add", "AddV2")
+_PASS_ON = (*IDENTITIES, "Cast", "ReadVariableOp", "Reshape", "Squeeze")
 
 
 def stored_norms(model: GraphDef) -> tuple[Graph, list[StoredNorm]]:
-    graph = connect(model, [])
+    graph = read(model, [])
     finder = _Finder(graph)
     norms = []
     for node in graph:
-        try:
+        with checking(node), about(f"{node} cannot be converted"):
             if node.op in NORMS and not is_training(node):
                 norms.append(finder.fused(node))
             elif norm := next(finder.frozen(node), None):
                 norms.append(norm)
-        except FoldError as refusal:
-            raise FoldError(f"{node} cannot be converted, as {refusal}") from None
-        except MALFORMED as error:
-            raise malformed(node) from error
     return graph, norms
 
 
@@ -40,15 +38,20 @@ class _Finder:
     def fused(self, node: Node) -> StoredNorm:
         x, gamma, beta, mean, var, eps = norm_arguments(node)
         code = attribute(node.source, "T")
-        dtype, parameters = map(protos.dtype_of, (code, attribute(node.source, "U", code)))
         rank = len(attribute(node.source, "data_format", b"NHWC"))
-        axis = rank + protos.channel_axis(node.source)
-        statistics = self._origin(mean), self._origin(var)
         return StoredNorm(
-            *(node, x, gamma, beta, *statistics, eps, dtype, parameters),
+            node=node,
+            x=x,
+            gamma=gamma,
+            beta=beta,
+            mean=self._origin(mean),
+            var=self._origin(var),
+            eps=eps,
+            dtype=protos.dtype_of(code),
+            parameter_dtype=protos.dtype_of(attribute(node.source, "U", code)),
             view=None,
             rank=rank,
-            axis=axis,
+            axis=rank + protos.channel_axis(node.source),
         )
 
     def frozen(self, node: Node) -> Iterator[StoredNorm]:
@@ -59,7 +62,9 @@ class _Finder:
                     continue
                 for gamma, var, eps in self._scales(scale):
                     for beta, mean in self._shifts(shift, scale):
-                        yield self._frozen_norm(node, x, gamma, beta, mean, var, eps)
+                        # A layer norm has the same form, but measures its mean.
+                        if not self._operands(self._origin(mean), "Mean"):
+                            yield self._frozen_norm(node, x, gamma, beta, mean, var, eps)
 
     def _scales(self, scale: str) -> Iterator[tuple[str | None, str, float]]:
         for root, gamma in [(scale, None), *self._either_way(scale, "Mul")]:
@@ -86,18 +91,28 @@ class _Finder:
         var: str,
         eps: float,
     ) -> StoredNorm:
-        # Keras gives the statistics the input's rank, unless the channels come last.
         shape = self.constants.get(mean, "mean").shape
-        axes = [axis for axis, size in enumerate(shape) if size != 1] or [len(shape) - 1]
-        is_last = axes == [len(shape) - 1]
-        if len(axes) > 1 or not shape or not (is_last or shape[0] == 1):
+        axes = [axis for axis in range(-len(shape), 0) if shape[axis] != 1] or [-1]
+        view = [-1, *shape[-1:]] if axes == [-1] else None
+        known = view or self.graph.shape(x)
+        # Where the input's rank is unknown, go by Keras, which gives it to the statistics too.
+        rank = len(known or shape)
+        if len(axes) > 1 or not shape or rank + axes[0] < (0 if known else 1):
             raise FoldError(f"its statistics have the shape {shape}")
         dtype = protos.dtype_of(attribute(node.source, "T"))
         return StoredNorm(
-            *(node, x, gamma, beta, self._origin(mean), self._origin(var), eps, dtype, dtype),
-            view=[-1, shape[-1]] if is_last else None,
-            rank=2 if is_last else len(shape),
-            axis=1 if is_last else axes[0],
+            node=node,
+            x=x,
+            gamma=gamma,
+            beta=beta,
+            mean=self._origin(mean),
+            var=self._origin(var),
+            eps=eps,
+            dtype=dtype,
+            parameter_dtype=dtype,
+            view=view,
+            rank=rank,
+            axis=rank + axes[0],
         )
 
     def _operands(self, name: str, *ops: str) -> list[str]:
@@ -109,6 +124,6 @@ class _Finder:
 
     def _origin(self, name: str) -> str:
         """Go back to where a statistic is stored."""
-        while operands := self._operands(name, *IDENTITIES, "Cast", "Reshape", "ReadVariableOp"):
+        while operands := self._operands(name, *_PASS_ON):
             name = operands[0]
         return name

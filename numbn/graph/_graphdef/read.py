@@ -3,21 +3,9 @@
 import numpy as np
 
 from ...fold import FoldError, Layout
-from ...fold._floats import as_floats
-from .._constants import Constants
+from .._constants import ARITHMETIC, Constants
 from .._report import Kept
-from .._roles import (
-    Arithmetic,
-    Clamp,
-    Concat,
-    Identity,
-    Layer,
-    Norm,
-    Rearrange,
-    Reshape,
-    Scaling,
-    along,
-)
+from .._roles import Clamp, Concat, Identity, Layer, Norm, Rearrange, Reshape, Scaling, along
 from .._shapes import from_end, length, with_length
 from .._view import Graph, Node, Reading
 from . import protos
@@ -27,14 +15,6 @@ from .shapes import Shapes
 
 GLOBAL_NORM = "BatchNormWithGlobalNormalization"
 NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", GLOBAL_NORM)
-_ARITHMETIC: dict[str, Arithmetic] = {
-    "Add": "add",
-    "AddV2": "add",
-    "Sub": "sub",
-    "Mul": "mul",
-    "RealDiv": "div",
-    "Div": "div",
-}
 _CONVOLUTIONS = {
     "Conv2D": "conv",
     "Conv3D": "conv",
@@ -49,7 +29,7 @@ _PRODUCTS = {  # with the attributes that transpose their operands
 
 
 def read(model: GraphDef, outputs: list[str]) -> Graph:
-    graph = connect(model, [value_name(name) for name in outputs])
+    graph = _connect(model, [value_name(name) for name in outputs])
     reader = _Reader(graph)
     for node in graph:
         if node.name not in reader.constants:
@@ -58,7 +38,7 @@ def read(model: GraphDef, outputs: list[str]) -> Graph:
     return graph
 
 
-def connect(model: GraphDef, outputs: list[str]) -> Graph:
+def _connect(model: GraphDef, outputs: list[str]) -> Graph:
     """Return the graph's nodes and values, with no roles yet."""
     if not model.node:
         raise FoldError("the graph has no nodes")
@@ -142,8 +122,8 @@ class _Reader:
             case op if op in NORMS:
                 node.listed_as = "norm"
                 return Reading(self._norm(node), x, node.reads[1:])
-            case op if op in _ARITHMETIC:
-                return self.constants.arithmetic(node, _ARITHMETIC[op])
+            case op if op in ARITHMETIC:
+                return self.constants.arithmetic(node, ARITHMETIC[op])
             case "BiasAdd":
                 return Reading(self._bias_add(node), x, [node.reads[1]])
             case "Relu":
@@ -166,7 +146,7 @@ class _Reader:
 
     def _convolution(self, node: Node) -> Layer:
         source, kind = node.source, _CONVOLUTIONS[node.op]
-        weight = as_floats(self.constants.get(node.reads[1], "weight"), "weight")
+        weight = self.constants.floats(node.reads[1], "weight")
         axis, rank = protos.channel_axis(source), weight.ndim
 
         # The number of groups shows only in how many channels a group's filter is applied to.
@@ -214,7 +194,7 @@ class _Reader:
         return Scaling.of_norm(norm, protos.channel_axis(node.source), self.graph.shape(x))
 
     def _bias_add(self, node: Node) -> Scaling:
-        bias = as_floats(self.constants.get(node.reads[1], "bias"), "bias")
+        bias = self.constants.floats(node.reads[1], "bias")
         shape = self.graph.shape(node.reads[0])
         # Here "NCHW" means axis 1, whatever the rank. The bias never broadcasts its input.
         axis = -1 if protos.channel_axis(node.source) == -1 else from_end(1, shape)
@@ -222,8 +202,8 @@ class _Reader:
         return Scaling.of_arithmetic("add", along(bias, axis), shape, left=False)
 
     def _concat(self, parts: list[str], axis: str) -> Reading:
-        known = next(filter(None, map(self.graph.shape, parts)), None)
-        return Reading(Concat(from_end(self.shapes.integers(axis)[0], known)), parts)
+        concat = Concat.of(self.shapes.integers(axis)[0], map(self.graph.shape, parts))
+        return Reading(concat, parts)
 
     def _batch_to_space(self, node: Node) -> Rearrange:
         rank = len(self.graph.shape(node.reads[0]) or ())

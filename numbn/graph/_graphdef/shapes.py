@@ -19,7 +19,7 @@ _SAME = {
     *("Abs", "BatchNormWithGlobalNormalization", "BiasAdd", "Cast", "Elu", "Erf", "Erfc", "Exp"),
     *("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "Identity", "LeakyRelu", "LRN"),
     *("Neg", "Relu", "Relu6", "Rsqrt", "Selu", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Square"),
-    "Tanh",
+    *("IdentityN", "Tanh"),
 }
 _BROADCASTING = {"Add", "AddN", "AddV2", "Maximum", "Minimum", "Mul", "Pow", "RealDiv", "Sub"}
 _POOLS = {"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"}

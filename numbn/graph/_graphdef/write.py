@@ -7,6 +7,7 @@ import numpy as np
 
 from ...fold._floats import Array
 from .._roles import Layer, Norm, along
+from .._shapes import length
 from .._training import TrainingWriter
 from .._view import Graph, Node
 from .protos import GraphDef, NodeDef, code_of, value_name
@@ -49,7 +50,8 @@ class Writer(TrainingWriter):
             return
         product = self.graph.fresh_name(f"{y}/product") if y == node.name else node.name
         self._like(node.source, product, inputs)
-        if layer.layout.groups > 1:
+        channels = length(self.graph.shape(node.reads[0]), layer.axis)  # only they show the groups
+        if layer.layout.groups > 1 or (layer.layout.kind == "conv" and channels is None):
             # TensorFlow would fuse a BiasAdd with the conv, into a kernel that has no groups.
             bias = self.constant(along(layer.bias, layer.axis), f"{node.name}/bias")
             self.apply("add", [product, bias], y, layer.dtype)

@@ -1,6 +1,7 @@
 """The ONNX adapter."""
 
-from .read import read, stored_norms
+from .norms import stored_norms
+from .read import read
 from .recalibration import recalibrate
 from .write import Writer
 

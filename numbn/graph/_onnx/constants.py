@@ -1,26 +1,15 @@
 """The ONNX operators that exporters leave between a stored array and its layer."""
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from ...fold import FoldError
 from ...fold._floats import Array
-from .._constants import IDENTITY, Operation, cast, count, elementwise, stored
+from .._constants import ELEMENTWISE, IDENTITY, Operation, cast, count, elementwise, stored
 from .._view import Node
 from .protos import attribute, dtype_of
 
-_ELEMENTWISE: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Neg": np.negative,
-    "Sqrt": np.sqrt,
-    "Reciprocal": np.reciprocal,
-}
 _LITERALS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -45,8 +34,8 @@ def operation(node: Node) -> Operation | None:
             return _constant(source)
         case "Identity":
             return IDENTITY
-        case op if op in _ELEMENTWISE:
-            return elementwise(_ELEMENTWISE[op])
+        case op if op in ELEMENTWISE:
+            return elementwise(op)
         case "Cast":
             return Operation(lambda x: cast(x, dtype_of(attribute(source, "to"))))
         case "CastLike":

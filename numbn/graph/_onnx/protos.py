@@ -46,6 +46,8 @@ def optional_input(node: onnx.NodeProto, index: int) -> str | None:
 
 
 def dtype_of(element_type: int) -> np.dtype[Any]:
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        raise FoldError(f"a value is no tensor of a known type (its type is {element_type})")
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
 
 

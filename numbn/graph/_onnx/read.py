@@ -8,29 +8,14 @@ import numpy as np
 import onnx
 
 from ...fold import FoldError, Layout
-from ...fold._floats import as_floats
-from .._constants import Constants
+from .._constants import ARITHMETIC, Constants
 from .._report import Kept
-from .._roles import (
-    Arithmetic,
-    Clamp,
-    Concat,
-    Identity,
-    Layer,
-    Norm,
-    Rearrange,
-    Reshape,
-    Scaling,
-)
+from .._roles import Clamp, Concat, Identity, Layer, Norm, Rearrange, Reshape, Scaling
 from .._shapes import Shape, from_end
-from .._training import StoredNorm
-from .._view import Graph, Node, Reading, malformed
+from .._view import Graph, Node, Reading
 from . import protos, shapes
 from .constants import operation
 from .protos import attribute, optional_input
-
-_ARITHMETIC: dict[str, Arithmetic] = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div"}
-_DEFAULT_EPS = float(np.float32(1e-5))
 
 
 def read(model: onnx.ModelProto, outputs: list[str]) -> Graph:
@@ -43,33 +28,6 @@ def read(model: onnx.ModelProto, outputs: list[str]) -> Graph:
         if node.writes and node.writes[0] not in reader.constants:
             graph.classify(node, reader.read)
     return graph
-
-
-def stored_norms(model: onnx.ModelProto) -> tuple[Graph, list[StoredNorm]]:
-    graph = connect(model)
-    types = shapes.infer(model, graph)
-    norms = []
-    for node in graph:
-        if node.op != "BatchNormalization" or _is_training(node):
-            continue
-        if len(node.reads) != 5 or not node.writes:
-            raise malformed(node)
-        x, gamma, beta, mean, var = node.reads
-        if not (parameter_type := types.get(gamma) or types.get(x)):
-            raise FoldError(f"{node} cannot be converted: the types of its inputs are unknown")
-        norms.append(
-            StoredNorm(
-                *(node, x, gamma, beta, mean, var),
-                eps=attribute(node.source, "epsilon", _DEFAULT_EPS),
-                dtype=protos.dtype_of(types.get(x, parameter_type)),
-                parameter_dtype=protos.dtype_of(parameter_type),
-                statistics_dtype=protos.dtype_of(types[mean]) if mean in types else None,
-                view=[0, 0, -1],  # (batch, channels, the rest)
-                rank=3,
-                axis=1,
-            )
-        )
-    return graph, norms
 
 
 def connect(model: onnx.ModelProto) -> Graph:
@@ -131,7 +89,11 @@ def _norms_inside(
                 yield Kept(_node(source).name, f"it is inside {place}")
 
 
-def _is_training(node: Node) -> bool:
+def eps_of(node: Node) -> float:
+    return attribute(node.source, "epsilon", float(np.float32(1e-5)))
+
+
+def is_training(node: Node) -> bool:
     # Before opset 14, asking for the running statistics was what selected training.
     return bool(attribute(node.source, "training_mode")) or len(node.writes) > 1
 
@@ -155,15 +117,15 @@ class _Reader:
             case "BatchNormalization":
                 node.listed_as = "norm"
                 return Reading(self._norm(node), x, node.reads[1:])
-            case op if op in _ARITHMETIC:
-                return self.constants.arithmetic(node, _ARITHMETIC[op])
+            case op if op in ARITHMETIC:
+                return self.constants.arithmetic(node, ARITHMETIC[op])
             case "Relu":
                 return Reading(Clamp(), x)
             case "Clip":
                 return Reading(self._clip(node), x, node.reads[1:])
             case "Concat":
-                known = next(filter(None, map(self.graph.shape, node.reads)), None)
-                return Reading(Concat(from_end(attribute(source, "axis"), known)), node.reads)
+                concat = Concat.of(attribute(source, "axis"), map(self.graph.shape, node.reads))
+                return Reading(concat, node.reads)
             case "Identity":
                 return Reading(Identity(), x)
             case "Dropout":
@@ -179,7 +141,7 @@ class _Reader:
 
     def _convolution(self, node: Node) -> Layer:
         source = node.source
-        weight = as_floats(self.constants.get(source.input[1], "weight"), "weight")
+        weight = self.constants.floats(source.input[1], "weight")
         name = optional_input(source, 2)
         bias = self.constants.get(name, "bias").ravel() if name else None
         kind = "conv" if node.op == "Conv" else "deconv"
@@ -219,14 +181,13 @@ class _Reader:
         return replace(layer, weight=weight, bias=bias, input_axis=input_axis, separate_bias=False)
 
     def _norm(self, node: Node) -> Scaling:
-        if _is_training(node):
+        if is_training(node):
             raise FoldError("it is in training mode")
         names = zip(node.reads[1:], ("gamma", "beta", "mean", "variance"), strict=True)
         gamma, beta, mean, var = (self.constants.get(name, what) for name, what in names)
-        eps = attribute(node.source, "epsilon", _DEFAULT_EPS)
         x = self.graph.values[node.reads[0]]
         x.shape = x.shape or self._shape_that_consumers_need(node.writes[0])
-        norm = Norm(node.source, gamma, beta, mean, var, eps)
+        norm = Norm(node.source, gamma, beta, mean, var, eps_of(node))
         return Scaling.of_norm(norm, from_end(1, x.shape), x.shape)
 
     def _shape_that_consumers_need(self, name: str) -> Shape:

@@ -16,7 +16,7 @@ from ...fold import FoldError
 from ...fold._floats import Array, rounded
 from .._training import StoredNorm, write_training
 from . import files, protos
-from .read import stored_norms
+from .norms import stored_norms
 from .runtime import Session, required_inputs
 from .write import Writer
 

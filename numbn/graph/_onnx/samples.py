@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 import onnx
@@ -28,8 +27,10 @@ def load(path: Path, model: onnx.ModelProto) -> dict[str, Array]:
             found = dict.fromkeys(names[:1], stored)
         else:
             with stored:
-                found = {name: stored[name] for name in names if name in stored}
-    except (BadZipFile, EOFError, ValueError):
+                found = {name: np.asarray(stored[name]) for name in names if name in stored}
+    except (FileNotFoundError, IsADirectoryError, PermissionError, MemoryError):
+        raise
+    except Exception:  # for damaged bytes, zipfile, zlib and NumPy share no other base
         raise FoldError(f"{str(path)!r} is no .npy or .npz file of numbers") from None
     if not found or len(found) != len(names):
         raise FoldError(f"{str(path)!r} must hold an array named for each input: {names}")

@@ -55,7 +55,7 @@ def call_of(node: fx.Node, model: nn.Module) -> Call | None:
     if module is None:
         arguments = dict(zip(("input", *names), node.args, strict=False))
     else:
-        arguments = {name: getattr(module, name, None) for name in names}
+        arguments = {name: getattr(module, name, None) for name in (*names, "padding_mode")}
         arguments |= zip(("input", "output_size"), node.args, strict=False)
     arguments |= {"input" if key == "tensors" else key: v for key, v in node.kwargs.items()}
     return Call(function, arguments, module) if "input" in arguments else None

@@ -12,8 +12,18 @@ from torch.nn.modules.conv import _ConvNd
 from ...fold import FoldError
 from ...fold._errors import about
 from ...fold._file import read_folded
+from ...fold._geometry import check_same_taps_everywhere
 from ...fold._report import FoldedPair
-from .modules import check_loaded, copied, function_of, is_norm, tensors_of, to_tensor, why_sealed
+from .modules import (
+    check_loaded,
+    copied,
+    function_of,
+    geometry_of,
+    is_norm,
+    tensors_of,
+    to_tensor,
+    why_sealed,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 State = dict[str, torch.Tensor]
@@ -108,6 +118,9 @@ def _check_layer(layer: nn.Module, pair: FoldedPair) -> None:
         return
     if kind != pair.kind.replace("depthwise", "conv"):
         raise FoldError(f"the layer's kind is {kind}, but the fold took it for {pair.kind}")
+    if isinstance(layer, _ConvNd) and pair.direction == "next":
+        geometry = geometry_of(vars(layer), kind, len(layer.kernel_size))  # the plan's may be wrong
+        check_same_taps_everywhere(kind, layer.kernel_size, **geometry)
 
 
 def _check_norm(norm: nn.Module, pair: FoldedPair) -> None:

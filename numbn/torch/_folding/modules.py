@@ -1,7 +1,7 @@
 """What a module is known to compute, and copies of modules and of their tensors."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -65,6 +65,17 @@ def why_sealed(module: nn.Module) -> str:
     if any(getattr(module, hooks) for hooks in _HOOKS):
         return "has hooks, so fold before adding them"
     return ""
+
+
+def geometry_of(settings: Mapping[str, Any], kind: str, axes: int) -> dict[str, Any]:
+    """Give a convolution's `settings` as `fold.into_next` takes them. Its kernel has `axes`."""
+    padding = settings.get("padding", 0)
+    if settings.get("padding_mode", "zeros") != "zeros":
+        padding = 0  # it pads with copies of the input, which are shifted like it
+    elif kind == "deconv":
+        before = np.broadcast_to(padding, axes)
+        padding = np.c_[before, before - settings.get("output_padding", 0)]
+    return {"padding": padding} | {name: settings.get(name, 1) for name in ("stride", "dilation")}
 
 
 def is_norm(module: nn.Module) -> bool:

@@ -11,8 +11,8 @@ from torch import fx
 
 from ...fold import FoldError, Layout
 from ...fold._floats import Array, as_floats
-from ...graph import Kept
 from ...graph._constants import Constants, Operation
+from ...graph._report import Kept
 from ...graph._roles import (
     Arithmetic,
     Concat,
@@ -28,8 +28,10 @@ from ...graph._roles import (
 from ...graph._shapes import from_end
 from ...graph._view import Graph, Node, Reading
 from .calls import ARITHMETIC, CONVOLUTIONS, RESHAPES, RESHAPES_AS, Call, call_of, reads_shapes_only
-from .modules import is_norm, tensors_of, to_array
+from .modules import geometry_of, is_norm, tensors_of, to_array
 from .tracing import Trace
+
+_GEOMETRY = ("padding", "output_padding", "stride", "dilation", "output_size")
 
 
 def read(trace: Trace) -> Graph:
@@ -181,18 +183,10 @@ class _Reader:
         (groups,) = _fixed([given.get("groups", 1)])
         layer = self._layer(call, Layout.of("pytorch", kind, groups=groups))
 
-        geometry = {"padding": 0, "output_padding": 0, "stride": 1, "dilation": 1}
-        geometry = {name: given.get(name, default) for name, default in geometry.items()}
-        if _names_in([geometry, given.get("output_size")]) or given.get("output_size"):
+        if _names_in([given.get(name) for name in _GEOMETRY]) or given.get("output_size"):
             # They follow from the input's size, so assume the worst.
             return replace(layer, geometry={"padding": 1 if kind == "conv" else -1})
-        extra = geometry.pop("output_padding")
-        if getattr(call.module, "padding_mode", "zeros") != "zeros":
-            geometry["padding"] = 0  # it pads with copies of the input, which are shifted like it
-        elif kind == "deconv":
-            before = np.broadcast_to(geometry["padding"], layer.weight.ndim - 2)
-            return replace(layer, geometry=geometry | {"padding": np.c_[before, before - extra]})
-        return replace(layer, geometry=geometry)
+        return replace(layer, geometry=geometry_of(given, kind, layer.weight.ndim - 2))
 
     def _norm(self, source: fx.Node, call: Call) -> Scaling:
         if call.arguments.get("running_mean") is None or call.arguments.get("running_var") is None:
@@ -246,7 +240,7 @@ class _Reader:
         if tensor is None:
             return None
         if isinstance(tensor, fx.Node):
-            return as_floats(self.constants.get(tensor.name, name), name)
+            return self.constants.floats(tensor.name, name)
         if call.module is not None and isinstance(getattr(type(call.module), name, None), property):
             raise FoldError(f"its {name} is computed by a property")
         if id(tensor) in self._changed:

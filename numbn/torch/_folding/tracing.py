@@ -69,13 +69,15 @@ def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
             if node.target in constants:
                 setattr(fresh, node.target, getattr(tracer.root, node.target))
 
-        run = _checked_run(model, Observer(fresh, graph), inputs)
-        # A value left over from the user's own run on the example would be frozen in, and agree.
+        reference = copied(model)
+        run = _checked_run(reference, Observer(fresh, graph), inputs)
+        if any(node.op == "get_attr" and node.target in constants for node in run.changed):
+            raise _untraceable("it changes in place a tensor that it makes without an input")
+        # A second call shows what the first cannot: state that the model carries from call to
+        # call, and a value left over from the user's own run on the example.
         with suppress(_ModelError):
-            _checked_run(model, Observer(fresh, graph), _nudged(inputs))
+            _checked_run(reference, Observer(run.module, graph), _nudged(inputs))
 
-    if any(node.op == "get_attr" and node.target in constants for node in run.changed):
-        raise _untraceable("it changes in place a tensor that it makes without an input")
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _ASSIGNMENTS:
             method, function = _ASSIGNMENTS[node.target]
@@ -91,7 +93,7 @@ class _ModelError(FoldError):
 def _checked_run(model: nn.Module, run: Observer, inputs: tuple[Any, ...]) -> Observer:
     with _same_random_numbers(model):
         try:
-            expected = copied(model)(*copied(inputs))
+            expected = model(*copied(inputs))
         except Exception as error:
             raise _ModelError(f"the model fails on the example inputs: {error}") from error
     with _refusing("its trace fails"):
@@ -99,7 +101,8 @@ def _checked_run(model: nn.Module, run: Observer, inputs: tuple[Any, ...]) -> Ob
     if not agree(found, expected):
         raise _untraceable(
             "its trace computes something else. A trace misses isinstance tests on tensors, "
-            "autocast blocks, values that hooks hand on, and random numbers drawn without an input"
+            "autocast blocks, attributes that forward assigns, values that hooks hand on, and "
+            "random numbers drawn without an input"
         )
     return run
 
