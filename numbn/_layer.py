@@ -72,21 +72,21 @@ class BatchNorm:
             axes = _checks.integers("channel_axis", channel_axis)
             if len(axes) != len(self.shape):
                 raise ValueError(f"channel_axis {axes} must name one axis for each of {self.shape}")
-        self.dtype = _float_types.named("bfloat16") if str(dtype) == "bfloat16" else np.dtype(dtype)
-        _checks.float_type("dtype is", self.dtype)
-        self.channel_axis = channel_axis
+        dtype = _float_types.named("bfloat16") if str(dtype) == "bfloat16" else np.dtype(dtype)
+        _checks.float_type("dtype is", dtype)
+        self.channel_axis = _checks.channel_axis(channel_axis)
         self.eps = _checks.eps(eps)
         self.decay = None if decay is None else _checks.decay(decay)
         self.unbiased = bool(unbiased)
-        self.device = device
         self.training = True
         self.batches = 0  # how many the running statistics have seen
+        self._dtype, self._device = dtype, device
         self._call: _Call | None = None
 
         place = functools.partial(placement.on_device, device)
-        statistics_type = FLOAT64 if self.dtype == FLOAT64 else FLOAT32
-        self.gamma: Array = place(np.ones(self.shape, self.dtype)) if scale else None
-        self.beta: Array = place(np.zeros(self.shape, self.dtype)) if shift else None
+        statistics_type = FLOAT64 if dtype == FLOAT64 else FLOAT32
+        self.gamma: Array = place(np.ones(self.shape, dtype)) if scale else None
+        self.beta: Array = place(np.zeros(self.shape, dtype)) if shift else None
         self.running_mean: Array = place(np.zeros(self.shape, statistics_type))
         self.running_var: Array = place(np.ones(self.shape, statistics_type))
 
@@ -190,7 +190,10 @@ class BatchNorm:
         return f"BatchNorm({shape}, {', '.join(options)}){'' if self.training else '.eval()'}"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the versioned state and the options, and nothing of the last batch."""
+        """A pickle holds the versioned state and the options, and nothing of the last batch.
+
+        It also names this module, which therefore must keep its name.
+        """
         return {
             "shape": self.shape,
             "options": self._options(),
@@ -211,8 +214,8 @@ class BatchNorm:
             "unbiased": self.unbiased,
             "scale": self.gamma is not None,
             "shift": self.beta is not None,
-            "dtype": self.dtype,
-            "device": self.device,
+            "dtype": self._dtype,
+            "device": self._device,
         }
 
     def _fixed(self) -> dict[str, Any]:

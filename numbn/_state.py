@@ -62,16 +62,8 @@ def unpack(
     return arrays, batches
 
 
-def _to_numpy(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # a PyTorch tensor, which may be bfloat16 or on a GPU
-        value = value.detach().cpu().double()
-    elif hasattr(value, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__"):
-        value = placement.to_numpy("the state", value)
-    return np.asarray(value)
-
-
 def _like(old: np.ndarray, key: str, value: Any) -> np.ndarray:
-    array = _to_numpy(value)
+    array = placement.to_numpy(repr(key), value)
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise TypeError(f"{key!r} in the state has type {array.dtype}, not a float type")
     if array.shape != old.shape:
@@ -84,14 +76,11 @@ def _like(old: np.ndarray, key: str, value: Any) -> np.ndarray:
 
 
 def _whole_number(key: str, value: Any) -> int:
-    array = _to_numpy(value)
-    if (
-        array.size != 1
-        or array.dtype.kind not in "iuf"
-        or not array.item() >= 0 == array.item() % 1
-    ):
+    array = placement.to_numpy(repr(key), value)
+    number = array.item() if array.size == 1 and array.dtype.kind in "iuf" else math.nan
+    if not 0 <= number < 2**63 or number % 1:
         raise ValueError(f"{key!r} in the state must be one whole number, not {value!r}")
-    return int(array.item())
+    return int(number)
 
 
 def write(file: str | os.PathLike[str] | IO[bytes], state: Mapping[str, Any]) -> None:

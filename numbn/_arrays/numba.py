@@ -5,8 +5,6 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from .._kernels.cuda import driver
 from .gpu import Gpu
 from .library import Array, Axes, Library, Spec, dense_strides
@@ -58,7 +56,7 @@ class WithGuests(Gpu):
     """Another library's arrays, and some of Numba's that are bound to no stream: a layer's own."""
 
     def __init__(self, host: Gpu) -> None:
-        self.host, self.index, self._guests = host, host.index, _on(host.index, 0)
+        self.host, self.index, self._guests = host, host.index, on_stream(host.index, 0)
 
     def _of(self, array: Array) -> Gpu:
         return self._guests if hasattr(array, "__cuda_ndarray__") else self.host
@@ -79,12 +77,12 @@ class WithGuests(Gpu):
         return self.host.stream()
 
 
-_on = functools.lru_cache(maxsize=64)(Numba)
+on_stream = functools.lru_cache(maxsize=64)(Numba)
 _with_guests = functools.cache(WithGuests)
 
 
 def adopt(name: str, array: Array) -> tuple[Library, Array]:
-    library = _on(driver.device_of(array), array.stream)
+    library = on_stream(driver.device_of(array), array.stream)
     library.check_alignment(name, array)
     return library, array
 
@@ -96,32 +94,3 @@ def joint(first: Library, later: Library) -> Library | None:
     if not later.bound:
         return first if isinstance(first, Numba) else _with_guests(first)
     return later if isinstance(first, Numba) and not first.bound else None
-
-
-# A layer's state. Moving it waits for the whole device, as any stream may be using it.
-
-
-def upload(index: int, values: np.ndarray) -> Array:
-    with driver.using(index):
-        array = driver.to_device(np.array(values, order="C"))
-        cuda.synchronize()
-    return array
-
-
-def _copy_alone(library: Gpu, target: Array, source: Array) -> None:
-    with driver.using(library.index):
-        cuda.synchronize()
-        (library if isinstance(library, Numba) else _with_guests(library)).copy(target, source)
-        cuda.synchronize()
-
-
-def download(library: Gpu, array: Array) -> np.ndarray:
-    shape, _, dtype = library.spec(array)
-    dense = _on(library.index, 0).allocator(shape, tuple(range(len(shape))), dtype)()
-    _copy_alone(library, dense, array)
-    with driver.using(library.index):
-        return dense.copy_to_host()
-
-
-def assign(library: Gpu, array: Array, values: np.ndarray) -> None:
-    _copy_alone(library, array, upload(library.index, values.astype(library.spec(array).dtype)))

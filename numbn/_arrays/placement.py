@@ -1,4 +1,8 @@
-"""Where a layer keeps its arrays, and how their values get there and back."""
+"""Where a layer keeps its arrays, and how their values get there and back.
+
+The user may have replaced a layer's array with one of another library. Tensors move by PyTorch's
+own means, so that loading a model's state from a GPU needs no numba-cuda.
+"""
 
 import re
 
@@ -14,30 +18,31 @@ def on_device(device: str, values: np.ndarray) -> Array:
         raise ValueError(f"device must be 'cpu', 'cuda' or one such as 'cuda:1', not {device!r}")
     if found[0] == "cpu":
         return values
+    from . import transfers
 
-    from .._kernels.cuda import driver
-    from . import numba
-
-    index = int(found[1]) if found[1] else driver.current_device()
-    if index >= (count := driver.device_count()):
-        raise ValueError(f"device is {device!r}, but the last GPU here is 'cuda:{count - 1}'")
-    return numba.upload(index, values)
+    return transfers.upload(int(found[1]) if found[1] else None, values)
 
 
 def to_numpy(name: str, array: Array) -> np.ndarray:
-    """Always a copy. The user may have replaced the layer's array with one of another library."""
+    """Always a copy."""
+    if hasattr(array, "detach"):
+        is_bfloat16 = str(array.dtype) == "torch.bfloat16"  # which PyTorch cannot hand to NumPy
+        array = (array.float() if is_bfloat16 else array).numpy(force=True)
     library, (array,) = adopt([name], [array], 0)
     if not isinstance(library, Gpu):
         return np.array(array)
-    from . import numba
+    from . import transfers
 
-    return numba.download(library, array)
+    return transfers.download(library, array)
 
 
 def assign(name: str, array: Array, values: np.ndarray) -> None:
     library, (array,) = adopt([name], [array], 1)
-    if not isinstance(library, Gpu):
-        return np.copyto(array, values)
-    from . import numba
+    if hasattr(array, "detach"):
+        array.detach().copy_(array.new_tensor(values))
+    elif isinstance(library, Gpu):
+        from . import transfers
 
-    return numba.assign(library, array, values)
+        transfers.assign(library, array, values)
+    else:
+        np.copyto(array, values)

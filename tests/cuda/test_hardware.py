@@ -8,6 +8,7 @@ import numbn
 from ..devices import GPUS
 from ..engine.support import assert_close
 from ..reference import Reference
+from .manual import check_examples
 
 if not any(gpu.name == "gpu_torch" for gpu in GPUS):
     pytest.skip("needs a GPU, and PyTorch built for it", allow_module_level=True)
@@ -55,6 +56,11 @@ def test_a_gpu_call_can_be_captured_in_a_graph():
     x.normal_()
     graph.replay()
     assert_normalizes(y, x)
+
+
+def test_the_gpu_manuals_examples_run():
+    pytest.importorskip("cupy")
+    check_examples()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

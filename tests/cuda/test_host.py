@@ -69,7 +69,8 @@ def test_a_kernel_is_compiled_once_for_all_processes():
         "from numbn._kernels import cuda, operations\n"
         f"from {without_driver.__name__} import pretend\n"
         "pretend(pytest.MonkeyPatch())\n"
-        "source = cuda.reduce.source(operations.MOMENT_SUMS, 1, 'float32', True, 4)\n"
+        "variant = cuda.signatures.Variant(1, 'float32', True, 4)\n"
+        "source = cuda.reduce.source(operations.MOMENT_SUMS, variant)\n"
         "print(len(cuda.hardware.compiled(source).stats.cache_hits))"
     )
     run(code)

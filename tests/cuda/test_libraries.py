@@ -23,6 +23,7 @@ from numbn._kernels.cuda import driver
 
 from ..engine.support import assert_all_right, assert_close, in_order, random_case
 from ..reference import Reference
+from .manual import check_examples
 
 
 @pytest.fixture
@@ -62,7 +63,15 @@ def cupy(monkeypatch, stream):
         Device=contextlib.nullcontext,
         get_current_stream=lambda _: SimpleNamespace(ptr=stream.handle),
     )
-    module = SimpleNamespace(ndarray=CuPyArray, empty=CuPyArray, cuda=runtime)
+    normal = np.random.default_rng(0).standard_normal
+    module = SimpleNamespace(
+        ndarray=CuPyArray,
+        empty=CuPyArray,
+        cuda=runtime,
+        asarray=lambda array: np.asarray(array).view(CuPyArray),
+        ones_like=np.ones_like,
+        random=SimpleNamespace(standard_normal=lambda *a, **k: normal(*a, **k).view(CuPyArray)),
+    )
     monkeypatch.setitem(sys.modules, "cupy", module)
     monkeypatch.delitem(sys.modules, "numbn._arrays.cupy", raising=False)
     return SimpleNamespace(put=lambda array: array.view(CuPyArray), get=np.asarray, kind=CuPyArray)
@@ -109,6 +118,11 @@ def test_a_layers_array_may_be_replaced_by_one_of_another_library(library):
     assert layer.state_dict()["gamma"].tolist() == [3, 4]
     layer.load_state_dict(numbn.BatchNorm(2).state_dict())
     assert library.get(layer.gamma).tolist() == [1, 1]
+
+
+def test_the_manuals_examples_run(monkeypatch, stream):
+    cupy(monkeypatch, stream)
+    check_examples()
 
 
 def test_state_moves_between_devices(rng):

@@ -3,7 +3,7 @@
 from numbn._kernels import operations, synchronized
 from numbn._kernels.cuda import apply, moments, reduce, solve, tiling
 from numbn._kernels.cuda.rearrange import source as rearrange_source
-from numbn._kernels.cuda.signatures import STORAGE
+from numbn._kernels.cuda.signatures import STORAGE, Variant
 
 OPERATIONS = list(
     dict.fromkeys(
@@ -23,7 +23,7 @@ def widths(element):
 
 def streaming(element, width, among=OPERATIONS):
     found = [
-        module.source(step, len(operation.inputs), element, is_planar, width)
+        module.source(step, Variant(len(operation.inputs), element, is_planar, width))
         for operation in among
         for module, step in [(reduce, operation.reduction), (apply, operation.map)]
         for is_planar in (True, False)
@@ -34,7 +34,7 @@ def streaming(element, width, among=OPERATIONS):
 
 def others():
     solving = [solve.source(row, kind) for row in OPERATIONS for kind in ("float32", "float64")]
-    return solving + [rearrange_source(element, 4) for element in STORAGE]
+    return solving + [rearrange_source(itemsize, 4) for itemsize in (2, 4, 8)]
 
 
 def everything():

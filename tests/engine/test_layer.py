@@ -140,6 +140,24 @@ def test_continues_where_pytorch_left_off(device, make):
     np.testing.assert_allclose(device.get(ours.running_var), theirs.running_var, rtol=1e-6)
 
 
+def test_loads_a_state_that_was_moved_to_the_device(device, make):
+    layer = make(2)
+    state = {name: np.float32(values) for name, values in SAMPLE.items()} | {"batches": np.array(7)}
+    layer.load_state_dict({name: device.put(array) for name, array in state.items()})
+    assert_holds(layer, SAMPLE, 7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_layers_arrays_may_be_replaced_by_tensors(dtype):
+    torch = pytest.importorskip("torch")
+    layer = numbn.BatchNorm(2)
+    layer.gamma = gamma = torch.ones(2, dtype=getattr(torch, dtype), requires_grad=True)
+    before = layer.state_dict()
+    layer.load_state_dict(SAMPLE)
+    assert (before["gamma"].tolist(), gamma.tolist()) == ([1, 1], SAMPLE["gamma"])
+    assert_holds(layer, SAMPLE, 0)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -150,6 +168,8 @@ def test_continues_where_pytorch_left_off(device, make):
         ({"weight": [1, 1]}, ValueError, "both 'gamma' and 'weight'"),
         ({"bn.bias": [1, 1]}, ValueError, "has 'bn.bias', but this layer has only gamma"),
         ({"batches": -1}, ValueError, "'batches' .* whole number"),
+        ({"batches": 1.5}, ValueError, "'batches' .* whole number"),
+        ({"batches": 1e30}, ValueError, "'batches' .* whole number"),
         ({"version": 2}, ValueError, "version 2"),
     ],
 )
@@ -187,6 +207,7 @@ def test_the_repr_shows_what_is_unusual():
         repr(numbn.BatchNorm((2, 3), scale=False, dtype="f2"))
         == "BatchNorm((2, 3), eps=1e-05, decay=0.9, scale=False, dtype=float16)"
     )
+    assert "channel_axis=(1, 2)" in repr(numbn.BatchNorm((2, 3), channel_axis=np.array([1, 2])))
 
 
 def test_converts_to_the_scale_and_shift_of_evaluation_mode(make):

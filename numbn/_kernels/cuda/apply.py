@@ -9,7 +9,7 @@ from typing import Any
 from ..formulas import Reals, formula
 from ..operations import Map
 from .primitives import gpu
-from .signatures import WORD, Source, pointer, record, several, working
+from .signatures import Source, Variant, pointer, several, working
 from .tables import get_row, member
 from .tiling import Tiling
 from .walking import advance, channel_of, start, walk_of
@@ -28,10 +28,10 @@ def _map_pack(function: Any, outputs: Any, coefficients: Any, index: int, pack: 
 
 
 @functools.cache
-def source(mapping: Map, arrays: int, element: str, is_planar: bool, width: int) -> Source:
+def source(mapping: Map, variant: Variant) -> Source:
     function, fields = mapping.function, tuple(range(mapping.coefficients))
-    lanes = tuple(range(width))
-    slots, slot_of_lane = ((0,), (0,) * width) if is_planar else (lanes, lanes)
+    lanes, slots, slot_of_lane = variant.positions()
+    width = variant.width
 
     def kernel(
         tiling: Tiling, spread: int, channels: int, inputs: Any, outputs: Any, table: Any
@@ -48,8 +48,6 @@ def source(mapping: Map, arrays: int, element: str, is_planar: bool, width: int)
             packs = gpu.load(inputs, indexes, lanes)
             gpu.each(_map_pack, (function, outputs, coefficients), indexes, packs)
 
-    layout = "planar" if is_planar else "interleaved"
-    name = f"{function.__name__}_{arrays}_{element}x{width}_{layout}"
-    streams = several(pointer(element), arrays), several(pointer(element), mapping.outputs)
-    arguments = record(Tiling, WORD), WORD, WORD, *streams, pointer(working(element))
-    return Source(name, kernel, arguments)
+    outputs = several(pointer(variant.element), mapping.outputs)
+    arguments = variant.arguments(outputs, pointer(working(variant.element)))
+    return Source(f"{function.__name__}_{variant}", kernel, arguments)

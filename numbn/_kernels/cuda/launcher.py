@@ -9,7 +9,7 @@ from ..formulas import Settings
 from ..operations import Work, absent_value
 from . import apply, reduce, solve, tiling
 from .primitives import driver
-from .signatures import working
+from .signatures import Source, Variant, working
 from .tables import pack_kinds
 
 
@@ -66,23 +66,23 @@ class Launcher:
         results = addresses[self._results :] + given[len(given) - self._work.operation.updated :]
         alignment = math.gcd(tiling.PACK, *inputs, *outputs)
 
-        if (plan := self._schedules.get(alignment)) is None:
+        if (schedule := self._schedules.get(alignment)) is None:
             with driver.using(place.index):
-                plan = self._schedules[alignment] = self._schedule(alignment)
+                schedule = self._schedules[alignment] = self._schedule(alignment)
         # The library may switch devices as it allocates, so this comes before the context is set.
-        stream, workspace = place.stream(), plan.workspace()
+        stream, workspace = place.stream(), schedule.workspace()
         partials = place.address(workspace)
-        coefficients = partials + plan.coefficients
+        coefficients = partials + schedule.coefficients
 
         with driver.using(place.index):
-            if plan.reduce:
+            if schedule.reduce:
                 mean = given[0] if given else 0
-                plan.reduce(stream, *plan.data, inputs, partials, mean, self._given_kinds)
+                schedule.reduce(stream, *schedule.data, inputs, partials, mean, self._given_kinds)
             parameters = given, self._given_kinds, results, self._result_kinds
-            tables = plan.partials, partials, coefficients
-            plan.solve(stream, *tables, Settings(*settings), *parameters)
-            if plan.apply:
-                plan.apply(stream, *plan.data, inputs, outputs, coefficients)
+            tables = schedule.partials, partials, coefficients
+            schedule.solve(stream, *tables, Settings(*settings), *parameters)
+            if schedule.apply:
+                schedule.apply(stream, *schedule.data, inputs, outputs, coefficients)
 
     def _schedule(self, alignment: int) -> _Schedule:
         operation, outer, channels, inner, inputs, *_ = self._work
@@ -92,17 +92,17 @@ class Launcher:
         partials, fields = (layout.partials, 2 + reduction.size) if reduction else (0, 0)
         solving = tiling.for_partials(limits, channels, partials, layout.spread)
 
-        def prepare(source: Any, grid: tiling.Grid, slots: int) -> Callable[..., None]:
+        def prepare(source: Source, grid: tiling.Grid, slots: int) -> Callable[..., None]:
             shared = grid.shared_bytes(limits, slots, fields)
             return driver.prepare(source, grid.blocks, grid.threads, shared)
 
-        variant = len(inputs), dtype.name, layout.is_planar, layout.lanes
+        variant = Variant(len(inputs), dtype.name, layout.is_planar, layout.lanes)
         first = third = None
         if reduction:
-            first = prepare(reduce.source(reduction, *variant), layout.grid, layout.slots)
+            first = prepare(reduce.source(reduction, variant), layout.grid, layout.slots)
         second = prepare(solve.source(operation, working(dtype.name)), solving, 1)
         if mapping and outer * inner:
-            third = prepare(apply.source(mapping, *variant), layout.grid, 0)
+            third = prepare(apply.source(mapping, variant), layout.grid, 0)
 
         offset = 8 * partials * fields
         nbytes = offset + 8 * channels * (mapping.coefficients if mapping else 0)

@@ -12,7 +12,9 @@ from .signatures import WORD, Source, pointer, several
 
 
 @functools.cache
-def source(element: str, rank: int) -> Source:
+def source(itemsize: int, rank: int) -> Source:
+    """Only bits move, so one kernel serves all the types of a size."""
+
     def kernel(
         size: int, shape: Any, target_strides: Any, origin_strides: Any, target: Any, origin: Any
     ) -> None:
@@ -25,6 +27,7 @@ def source(element: str, rank: int) -> Source:
                 start += index * origin_strides[axis]
             target[to] = origin[start]
 
+    element = f"float{8 * itemsize}"
     arguments = WORD, *[several(WORD, rank)] * 3, pointer(element), pointer(element)
     return Source(f"rearrange_{element}_{rank}", kernel, arguments)
 
@@ -39,7 +42,7 @@ def _prepare(device: int, target: Spec, origin: Spec) -> Callable[[int, int, int
         (target.shape[axis], target.strides[axis] // itemsize, origin.strides[axis] // itemsize)
         for axis in reversed(target.order)
     ] or [(1, 0, 0)]
-    launch = driver.prepare(source(target.dtype.name, len(axes)), blocks, threads, 0)
+    launch = driver.prepare(source(itemsize, len(axes)), blocks, threads, 0)
     layout = size, *zip(*axes, strict=True)
     return lambda stream, *addresses: launch(stream, *layout, *addresses)
 

@@ -19,7 +19,7 @@ from ..formulas import Real, Reals, average, formula
 from ..operations import Reduction
 from . import merging
 from .primitives import gpu
-from .signatures import WORD, Source, pointer, record, several
+from .signatures import WORD, Source, Variant, pointer
 from .tables import member, put_row, read_parameter, round_to_float32, to_float64
 from .tiling import Tiling
 from .walking import Walk, advance, channel_of, index_at, start, walk_of
@@ -121,10 +121,11 @@ def _keep_partials(
 
 
 @functools.cache
-def source(reduction: Reduction, arrays: int, element: str, is_planar: bool, width: int) -> Source:
+def source(reduction: Reduction, variant: Variant) -> Source:
     terms, merge, finds_mean = reduction.terms, reduction.merge, reduction.finds_mean
-    lanes, fields = tuple(range(width)), tuple(range(2 + reduction.size))
-    slots, slot_of_lane = ((0,), (0,) * width) if is_planar else (lanes, lanes)
+    _, element, is_planar, width = variant
+    lanes, slots, slot_of_lane = variant.positions()
+    fields = tuple(range(2 + reduction.size))
     per_slot = width // len(slots)
     is_narrow = element != "float64"
     rounded = round_to_float32 if is_narrow else to_float64
@@ -169,7 +170,5 @@ def source(reduction: Reduction, arrays: int, element: str, is_planar: bool, wid
         gpu.barrier()
         _keep_partials(merge, fields, tiling, walk, len(slots), partials)
 
-    layout = "planar" if is_planar else "interleaved"
-    name = f"reduce_{terms.__name__}_{arrays}_{element}x{width}_{layout}"
-    doubles, inputs = pointer("float64"), several(pointer(element), arrays)
-    return Source(name, kernel, (record(Tiling, WORD), WORD, WORD, inputs, doubles, doubles, WORD))
+    arguments = variant.arguments(pointer("float64"), pointer("float64"), WORD)
+    return Source(f"reduce_{terms.__name__}_{variant}", kernel, arguments)

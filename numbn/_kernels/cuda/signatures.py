@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from numba.cuda import types
 
+from .tiling import Tiling
+
 # A pointer's type says how to decode what it points at. Numba cannot cache its own bfloat16, so the
 # two 16-bit floats go as the two 16-bit integers.
 STORAGE = {
@@ -20,6 +22,29 @@ class Source(NamedTuple):
     name: str
     function: Callable[..., None]
     arguments: tuple[Any, ...]  # their Numba types
+
+
+class Variant(NamedTuple):
+    """What a kernel that streams the inputs is compiled for."""
+
+    inputs: int
+    element: str
+    is_planar: bool
+    width: int  # lanes in a pack
+
+    def __str__(self) -> str:
+        layout = "planar" if self.is_planar else "interleaved"
+        return f"{self.inputs}_{self.element}x{self.width}_{layout}"
+
+    def positions(self) -> tuple[tuple[int, ...], ...]:
+        """The lanes, the slots, and the slot of each lane, as tuples for `each` to unroll."""
+        lanes = tuple(range(self.width))
+        return (lanes, (0,), (0,) * self.width) if self.is_planar else (lanes, lanes, lanes)
+
+    def arguments(self, *others: Any) -> tuple[Any, ...]:
+        """The types of the tiling, the spread, the channel count and the inputs, then `others`."""
+        inputs = several(pointer(self.element), self.inputs)
+        return record(Tiling, WORD), WORD, WORD, inputs, *others
 
 
 def working(element: str) -> str:

@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numba import cuda
 from numba.cuda import types
 
+from ... import _float_types
 from .signatures import STORAGE, Source
 from .tiling import Limits
 
@@ -22,7 +22,7 @@ from .tiling import Limits
 WARP = 4
 LIMITS = Limits(warp=WARP, threads=8, blocks=4, rows=4)
 
-_DTYPES = {storage: np.dtype(getattr(ml_dtypes, name, name)) for name, storage in STORAGE.items()}
+_DTYPES = {storage: _float_types.named(name) for name, storage in STORAGE.items()}
 _one_launch_at_a_time = threading.RLock()
 _warps: list[threading.Barrier] = []  # those of the block that is running
 _offered: dict[int, Any] = {}  # what each of its threads is shuffling

@@ -11,12 +11,13 @@ from .signatures import STORAGE
 
 # The kernels learn a per-channel array's type as they run, so that no mix of types compiles anew.
 # An absent array's kind is the value that it stands for.
-KINDS = (*STORAGE, 0.0, 1.0)
-_ONE, _BITS = KINDS.index(1.0), 3
+_KINDS = (*STORAGE, 0.0, 1.0)
+_FLOAT16, _BFLOAT16, _FLOAT32, _FLOAT64, _ZERO, _ONE = range(len(_KINDS))
+_BITS = 3  # for each kind
 
 
 def pack_kinds(kinds: Sequence[str | float]) -> int:
-    return sum(KINDS.index(kind) << _BITS * position for position, kind in enumerate(kinds))
+    return sum(_KINDS.index(kind) << _BITS * position for position, kind in enumerate(kinds))
 
 
 @formula
@@ -38,13 +39,13 @@ def round_to_float32(value: Real) -> Real:
 def read_parameter(kinds: int, channel: int, array: Any, position: int) -> Real:
     kind = _kind(kinds, position)
     float16, bfloat16, float32, float64 = gpu.views(array)
-    if kind == 0:
+    if kind == _FLOAT16:
         return np.float64(gpu.load((float16,), (channel,), (0,))[0][0][0])
-    if kind == 1:
+    if kind == _BFLOAT16:
         return np.float64(gpu.load((bfloat16,), (channel,), (0,))[0][0][0])
-    if kind == 2:
+    if kind == _FLOAT32:
         return np.float64(float32[channel])
-    if kind == 3:
+    if kind == _FLOAT64:
         return float64[channel]
     return np.float64(1.0 if kind == _ONE else 0.0)
 
@@ -53,13 +54,13 @@ def read_parameter(kinds: int, channel: int, array: Any, position: int) -> Real:
 def write_parameter(kinds: int, channel: int, array: Any, position: int, value: Real) -> None:
     kind = _kind(kinds, position)
     float16, bfloat16, float32, float64 = gpu.views(array)
-    if kind == 0:
+    if kind == _FLOAT16:
         gpu.store((float16,), channel, ((np.float32(value),),))
-    elif kind == 1:
+    elif kind == _BFLOAT16:
         gpu.store((bfloat16,), channel, ((np.float32(value),),))
-    elif kind == 2:
+    elif kind == _FLOAT32:
         float32[channel] = value
-    elif kind == 3:
+    elif kind == _FLOAT64:
         float64[channel] = value
 
 
