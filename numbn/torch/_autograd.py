@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._functorch.utils import unwrap_dead_wrappers
+from torch._C._functorch import unwrap_if_dead
 from torch.autograd import forward_ad
 
 
@@ -23,15 +23,15 @@ def _unsupported(what: str) -> NoReturn:
 
 class _Pass(torch.autograd.Function):
     @classmethod
-    def apply(cls, *arguments: Any) -> Any:
+    def apply(cls, passes: Any, *tensors: Any) -> Any:
         """PyTorch's `apply` first binds default arguments, at more than a small batch's cost."""
         if torch._C._are_functorch_transforms_active():
-            return super().apply(*arguments)
-        arguments = unwrap_dead_wrappers(arguments)
-        is_watched = torch.is_grad_enabled() or forward_ad._current_level >= 0
-        if cls is not Normalize and not is_watched:  # a plain backward pass
-            return cls.forward(*arguments)
-        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+            return super().apply(passes, *tensors)
+        # What outlives a transform of torch.func is still wrapped, and has no memory of its own.
+        plain = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in tensors]
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return super(torch.autograd.Function, cls).apply(passes, *plain)  # type: ignore[misc]
+        return cls.forward(passes, *plain)  # nothing is recording
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -44,15 +44,14 @@ class _Pass(torch.autograd.Function):
 
 class Normalize(_Pass):
     @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return arguments[0].forward(*arguments[1:])
+    def forward(passes: Any, *tensors: Any) -> Any:
+        return passes.forward(*tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.passes, x, gamma, _, mean, var = inputs
-        ctx.save_for_backward(
-            x, gamma, *((mean, var) if ctx.passes.uses_statistics else [None] * 2)
-        )
+        statistics = (mean, var) if ctx.passes.uses_statistics else (None, None)
+        ctx.save_for_backward(x, gamma, *statistics)
 
     @staticmethod
     def backward(ctx: Any, gy: Any) -> Any:
@@ -61,8 +60,8 @@ class Normalize(_Pass):
 
 class _Gradient(_Pass):
     @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return arguments[0].backward(*arguments[1:])
+    def forward(passes: Any, *tensors: Any) -> Any:
+        return passes.backward(*tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -77,8 +76,8 @@ class _Gradient(_Pass):
 
 class _SecondOrder(_Pass):
     @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return arguments[0].second_order(*arguments[1:])
+    def forward(passes: Any, *tensors: Any) -> Any:
+        return passes.second_order(*tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -72,16 +72,8 @@ def _backward(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
 _run.register_autograd(_backward, setup_context=_save)
 
 
-def batch_norm(
-    x: Tensor,
-    mean: Maybe,
-    var: Maybe,
-    gamma: Maybe,
-    beta: Maybe,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Tensor:
+def normalize(tensors: tuple[Maybe, ...], training: bool, momentum: float, eps: float) -> Tensor:
+    x, gamma, beta, mean, var = tensors
     if not training:
         return _call(FIXED_FORWARD.name, [x, mean, var, gamma, beta], eps)[0]
     y, *results = _call(FORWARD.name, [x, gamma, beta, mean, var], eps, 1.0 - momentum)

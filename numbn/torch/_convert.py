@@ -11,12 +11,13 @@ from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Norm, SyncBatchNorm
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_OURS: dict[type, type] = {
+_OURS: dict[type, type] = {  # the first that a norm is an instance of decides
     nn.SyncBatchNorm: SyncBatchNorm,
     SyncBatchNorm: SyncBatchNorm,
     nn.BatchNorm1d: BatchNorm1d,
     nn.BatchNorm2d: BatchNorm2d,
     nn.BatchNorm3d: BatchNorm3d,
+    _BatchNorm: Norm,
 }
 _USUAL_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward, Norm.forward)
 
@@ -40,16 +41,17 @@ def convert(model: _Model, *, sync: bool = False, process_group: Any = None) -> 
     for name, module in model.named_modules():
         if not isinstance(module, _BatchNorm):
             continue
-        is_lazy = isinstance(module, _LazyNormBase)  # it takes its final class at the first call
-        theirs: Any = module.cls_to_become if is_lazy else type(module)
-        bases = [ours for base, ours in _OURS.items() if theirs and issubclass(theirs, base)]
-        if not bases or theirs.forward not in _USUAL_FORWARDS or "forward" in vars(module):
+        # A lazy norm takes its final class at the first call.
+        is_lazy = isinstance(module, _LazyNormBase) and module.cls_to_become
+        attribute = "cls_to_become" if is_lazy else "__class__"
+        theirs = getattr(module, attribute)
+        if theirs.forward not in _USUAL_FORWARDS or "forward" in vars(module):
             if sync:
                 message = f"{name or 'the model'} has its own forward, and is not synchronized"
                 warnings.warn(message, stacklevel=2)
             continue
-        ours = _combined(theirs, _OURS[nn.SyncBatchNorm] if sync else bases[0])
-        setattr(module, "cls_to_become" if is_lazy else "__class__", ours)
+        ours = next(ours for base, ours in _OURS.items() if issubclass(theirs, base))
+        setattr(module, attribute, _combined(theirs, SyncBatchNorm if sync else ours))
         if sync:
             module.process_group = process_group
     return model
@@ -73,5 +75,8 @@ def _combined(theirs: type, ours: type) -> type:
 
 
 def _blank(theirs: type, ours: type) -> object:
-    """What unpickling starts from, since a class made by `_combined` cannot be found by name."""
+    """What unpickling starts from, since a class made by `_combined` cannot be found by name.
+
+    Stored pickles name this function, so it must stay here.
+    """
     return object.__new__(_combined(theirs, ours))

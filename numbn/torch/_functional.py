@@ -38,10 +38,11 @@ def batch_norm(
     compiling = torch.compiler.is_compiling()
     if _is_recorded(compiling) or not _suits_kernels(*arguments):
         return torch.nn.functional.batch_norm(*arguments)
+    tensors = input, weight, bias, running_mean, running_var
     if compiling:
-        return _compiled.batch_norm(*arguments)
+        return _compiled.normalize(tensors, training, momentum, eps)
     passes = BatchStatistics(eps, momentum) if training else GivenStatistics(eps)
-    return Normalize.apply(passes, input, weight, bias, running_mean, running_var)
+    return Normalize.apply(passes, *tensors)
 
 
 def _is_recorded(compiling: bool) -> bool:

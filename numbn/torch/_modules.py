@@ -1,4 +1,7 @@
-"""The layers. They inherit PyTorch's constructors and state, and replace only `forward`."""
+"""The layers. They inherit PyTorch's constructors and state, and replace only `forward`.
+
+Pickled models name this module, which therefore must keep its name.
+"""
 
 from typing import Any
 
@@ -80,6 +83,8 @@ class SyncBatchNorm(Norm):
 
     @torch.compiler.disable
     def _normalize_together(self, x: Tensor, mean: Any, var: Any, momentum: float) -> Tensor:
+        if not (x.is_cpu or x.is_cuda):
+            raise NotImplementedError(f"numbn synchronizes on the CPU and CUDA, not on {x.device}")
         for tensor in (self.weight, self.bias, mean, var):
             if tensor is not None and tensor.device != x.device:
                 raise RuntimeError(f"the input is on {x.device}, and the layer on {tensor.device}")

@@ -3,13 +3,9 @@
 All the classes take and return the same things, whether or not they have a use for each.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch import Tensor
 
-from .._arrays import adopt
-from .._arrays.torch import on_device
+from .._arrays.torch import adopt, on_device
 from .._kernels import operations
 from .._kernels.operations import Operation
 from .._plan import plan_in
@@ -21,17 +17,15 @@ def run(
     operation: Operation, *tensors: Maybe, eps: float = 0.0, decay: float = 0.0, out: Maybe = None
 ) -> list[Tensor]:
     """An operation's outputs and results, with the channels on axis 1."""
-    arrays: Sequence[Any] = (*tensors, out)
-    library: Any = on_device(arrays[0].device)
-    for tensor in tensors:
-        # Autograd may pass a gradient that is only marked as zero or negated, and not stored so.
-        if tensor is not None and (tensor.is_neg() or (not tensor.data_ptr() and tensor.numel())):
-            stored = [
-                a if a is None or (a.data_ptr() and not a.is_neg()) else a.clone() for a in arrays
-            ]
-            library, arrays = adopt(operation.arguments, stored, 0)
-            break
+    arrays = [t if t is None or (t.data_ptr() and not t.is_neg()) else _stored(t) for t in tensors]
+    arrays.append(out)
+    library = on_device(arrays[0].device)  # type: ignore[union-attr]
     return plan_in(library, operation, arrays, 1).run(arrays, (eps, decay, 1.0))
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """Autograd may pass a gradient that is only marked as zero or negated, and not stored so."""
+    return adopt("tensor", tensor.clone())[1]
 
 
 class GivenStatistics:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import numbn.torch as nbt
 
-from ..graph.test_real_models import resnet18
+from .folding_models import ResNet18
 
 
 class WithActivation(nn.BatchNorm1d):
@@ -23,8 +23,13 @@ class WithMethod(nn.BatchNorm1d):
         return self.num_features
 
 
+class OfAnyRank(nn.modules.batchnorm._BatchNorm):
+    def _check_input_dim(self, input):
+        pass
+
+
 def test_a_resnet_trains_as_the_original_does():
-    original = resnet18(nn).double().train()
+    original = ResNet18(width=16).double()
     converted = nbt.convert(copy.deepcopy(original))
     assert sum(type(module) is nbt.BatchNorm2d for module in converted.modules()) == 20
     images = torch.randn(20, 4, 3, 40, 40, dtype=torch.float64)
@@ -68,6 +73,15 @@ def test_other_subclasses_keep_what_they_add(sync, ours):
         assert isinstance(twin, ours)
         assert twin.width() == 3
         assert "Normalize" in twin(torch.randn(4, 3)).grad_fn.name()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_subclass_of_the_norms_base_class_is_converted(sync):
+    layer, x = nbt.convert(OfAnyRank(3), sync=sync), torch.randn(4, 3, 2, 2, 2, 2)
+    assert isinstance(layer, nbt.SyncBatchNorm) == sync
+    assert "Normalize" in layer(x).grad_fn.name()
+    assert_close(pickle.loads(pickle.dumps(layer))(x), OfAnyRank(3)(x))
 
 
 def test_lazy_and_synchronized_norms():

@@ -57,6 +57,16 @@ def test_matches_pytorch(where, training, options, name, shape):
         assert_close(three_passes(ours.train(training), x), expected, rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_matches_pytorch_with_autograd_off(mode, training):
+    layers, x = pair("BatchNorm1d", 3), torch.randn(9, 3, requires_grad=True)
+    with mode():
+        expected, actual = (layer.train(training)(x) for layer in layers)
+    assert not actual.requires_grad
+    assert_close((actual, layers[1].state_dict()), (expected, layers[0].state_dict()))
+
+
 def test_the_kernels_do_the_work():
     """At this mean, PyTorch's float32 errs by 1e-2."""
     x = (1e4 + torch.randn(32, 4, 28, 28)).contiguous(memory_format=torch.channels_last)

@@ -95,6 +95,16 @@ def test_shards_match_the_whole_batch(tmp_path, sizes):
     torch.multiprocessing.spawn(join, arguments, len(sizes))
 
 
+def test_other_devices_are_refused_before_a_kernel_reads_their_memory(monkeypatch):
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    layer = nbt.SyncBatchNorm(2, device="meta")
+    with pytest.raises(NotImplementedError, match="on the CPU and CUDA, not on meta"):
+        layer(torch.empty(4, 2, device="meta"))
+    with pytest.raises(RuntimeError, match="the input is on cpu, and the layer on meta"):
+        layer(torch.randn(4, 2))
+
+
 def outlive_the_other(rank):
     layer, x = nbt.SyncBatchNorm(2), torch.randn(4, 2)
     layer(x)
