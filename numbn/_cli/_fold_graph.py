@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..fold import FoldError
 from ..graph._files import ONNX, Outcome, fold_file
+from . import _options
 from ._terminal import Progress, count, print_table, printable
 
 OPTIONS = ("partial", "verify", "strict", "outputs")
@@ -39,8 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     source = Path(arguments.model)
     if arguments.verify and source.suffix.lower() != ONNX:
         arguments.parser.error("--verify runs onnxruntime, so it needs an ONNX model")
-    if arguments.output and Path(arguments.output).suffix.lower() != source.suffix.lower():
-        arguments.parser.error(f"the output has the model's format, so must end in {source.suffix}")
+    _options.check_output_suffix(arguments, source.suffix.lower())
     with Progress() as progress:
         outcome = fold_file(
             source,
@@ -70,7 +70,7 @@ def _print_outcome(outcome: Outcome, output: str | None) -> None:
         [(f.norm, ", ".join(f.into), "the scale alone" if f.partial else "") for f in folded],
     )
     print_table(
-        f"Left {count(len(kept), 'norm')}:", ("norm", "reason"), [(k.norm, k.reason) for k in kept]
+        f"Kept {count(len(kept), 'norm')}:", ("norm", "reason"), [(k.norm, k.reason) for k in kept]
     )
     if not folded and not kept:
         print("Found no norms.")

@@ -1,9 +1,11 @@
 """`numbn fold` on a weights file, where the user states the pairs."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from ..fold._file import fold_file
+from ..fold._formats import format_of
 from ..fold._layout import KINDS
 from ..fold._plan import VERSION, PlanLike
 from ..fold._report import Report, to_json
@@ -33,6 +35,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _options.check_output_suffix(arguments, *format_of(Path(arguments.model)).suffixes)
     plan = _plan(arguments)
     with Progress() as progress:
         report = fold_file(
@@ -87,7 +90,7 @@ def _print_report(report: Report, output: str | None) -> None:
             for p in report.folded
         ],
     )
-    print_table(f"Left {count(len(report.left), 'norm')}:", ("norm", "reason"), report.left.items())
+    print_table(f"Kept {count(len(report.kept), 'norm')}:", ("norm", "reason"), report.kept.items())
     print(printable(f"Wrote {output}.") if output else "Wrote nothing: this was a dry run.")
     if removed := sum(pair.norm_removed for pair in report.folded):
         print(

@@ -1,6 +1,7 @@
 """Options that several subcommands share."""
 
 import argparse
+from pathlib import Path
 
 from ..fold._frameworks import FRAMEWORKS
 from ..fold._plan import MISSING, is_eps
@@ -11,6 +12,13 @@ _USUAL_EPS = "usually 1e-5, but 2e-5 in Chainer and 1e-3 in Keras"
 def add_output(parser: argparse._ActionsContainer, what: str) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help=f"where to write {what}")
     parser.add_argument("--force", action="store_true", help="overwrite an existing output")
+
+
+def check_output_suffix(arguments: argparse.Namespace, *suffixes: str) -> None:
+    if arguments.output and Path(arguments.output).suffix.lower() not in suffixes:
+        arguments.parser.error(
+            f"the output has the model's format, so must end in {' or '.join(suffixes)}"
+        )
 
 
 def add_norm_settings(parser: argparse._ActionsContainer) -> None:

@@ -46,6 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.parser.error("recalibration runs onnxruntime, so it needs an .onnx file")
     if not arguments.output:
         arguments.parser.error("name the output with -o")
+    _options.check_output_suffix(arguments, ONNX)
     if arguments.batch_size is not None and arguments.batch_size < 1:
         arguments.parser.error("--batch-size must be 1 or more")
     output = Path(arguments.output)

@@ -1,4 +1,4 @@
-"""The one exception of folding."""
+"""The refusals of folding."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,17 @@ from contextlib import contextmanager
 
 class FoldError(ValueError):
     """A fold was refused. The message says why."""
+
+
+class ShiftError(FoldError):
+    """The shift cannot move, but the scale could. `reason` leaves out the advice on how."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.reason}. scale_into_next moves the scale alone"
 
 
 @contextmanager

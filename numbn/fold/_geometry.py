@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ._errors import FoldError
+from ._errors import FoldError, ShiftError
 from ._floats import Array
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -32,9 +32,7 @@ def check_same_taps_everywhere(
         problem = "with padding below k - 1, its borders see fewer taps"
     else:
         return
-    raise FoldError(
-        f"the shift cannot move into this {kind}: {problem}. scale_into_next moves the scale alone"
-    )
+    raise ShiftError(f"the shift cannot move into this {kind}: {problem}")
 
 
 def _per_axis(value: Padding, name: str, kernel: tuple[int, ...], least: int | None) -> Array:

@@ -2,12 +2,13 @@
 
 import difflib
 import json
+import math
 import os
 import reprlib
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -76,7 +77,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def is_eps(value: Any) -> bool:
-    return (isinstance(value, float) or _is_int(value)) and 0 <= value <= sys.float_info.max
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return False
+    try:
+        return 0 <= float(value) < math.inf
+    except OverflowError:
+        return False
 
 
 # A field's rule is a test of its value, and what to ask for if that fails.
@@ -181,7 +187,7 @@ def _parse_pair(number: int, entry: Any, shared: dict[str, Any]) -> Pair:
         fields.pop("note", None)
         if "eps" not in fields:
             raise FoldError("the field 'eps' is missing, and a weights file does not hold it")
-        pair = Pair(title, **fields)
+        pair = Pair(title, eps=float(fields.pop("eps")), **fields)
         if not pair.layer.count("*") == pair.norm.count("*") <= _MAX_STARS:
             raise FoldError(f"'layer' and 'norm' need the same number of *, at most {_MAX_STARS}")
         if pair.activation and pair.direction != "scale":

@@ -25,12 +25,12 @@ class FoldedPair:
 
 @dataclass(frozen=True)
 class Report:
-    """What was folded, and the reason for each norm that was `left`, by its name."""
+    """What was folded, and the reason for each norm that was `kept`, by its name."""
 
     framework: str
     keep_norms: bool
     folded: list[FoldedPair]
-    left: dict[str, str]
+    kept: dict[str, str]
 
 
 def to_json(report: Report) -> str:

@@ -70,7 +70,7 @@ def suggest(
             "kind": guess.kind,
             "groups": guess.groups,
             "direction": "previous",
-            "eps": eps,
+            "eps": float(eps),
         }
         if norm.gamma_or_beta:
             entry["missing"] = missing

@@ -60,8 +60,8 @@ def fold_by_plan(
     folder.edit.moved = renumbering(inventory, {pair.norm for pair in folded if pair.norm_removed})
 
     done = {pair.norm for pair in folded}
-    left = {name: "no pair names it" for name in inventory.norms if name not in done}
-    return folder.edit, Report(inventory.framework, keep_norms, folded, left)
+    kept = {name: "no pair names it" for name in inventory.norms if name not in done}
+    return folder.edit, Report(inventory.framework, keep_norms, folded, kept)
 
 
 class _Folder:

@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..fold import FoldError, ScaleShift
+from ..fold._errors import ShiftError
 from ..fold._floats import rounded
 from ._channels import Channels
 from ._report import Folded, Kept, Report
@@ -33,8 +34,8 @@ from ._view import Graph, Node, Value
 Rule = Callable[[Graph, Node, Scaling], list[Node]]  # returns the nodes that took the scaling in
 
 
-def apply_rules(graph: Graph, *, partial: bool) -> Report:
-    """Fold until nothing changes."""
+def apply_rules(graph: Graph, *, partial: bool, offer_partial: bool = True) -> Report:
+    """Fold until nothing changes. With `offer_partial`, a reason may propose a partial fold."""
     rules: dict[Rule, str] = {into_producers: "Before it", into_consumer: "After it"}
     if partial:
         rules[scale_into_consumer] = "After it"
@@ -50,7 +51,7 @@ def apply_rules(graph: Graph, *, partial: bool) -> Report:
             try:
                 targets = rule(graph, node, node.role)
             except FoldError as refusal:
-                refusals.setdefault(node, {})[rules[rule]] = str(refusal)
+                refusals.setdefault(node, {})[rules[rule]] = _reason(refusal, offer_partial)
                 continue
             changed = True
             into, stays = tuple(target.name for target in targets), not node.removed
@@ -130,10 +131,7 @@ def into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
     if clamps:
         clamp = next(iter(clamps))
         raise FoldError(f"{clamp} is in the way. A partial fold can move a positive scale past it")
-    try:
-        _rewrite(consumer, layer.after(channels.pick(scaling).map))
-    except FoldError as refusal:
-        raise FoldError(str(refusal).replace("scale_into_next", "A partial fold")) from None
+    _rewrite(consumer, layer.after(channels.pick(scaling).map))
     graph.remove_keeping_input(node)
     return [consumer]
 
@@ -205,6 +203,12 @@ def _sole_producer(value: Value) -> Node:
     if value.producer.role is not None:  # otherwise the producer itself is the better reason
         _sole_consumer(value)
     return value.producer
+
+
+def _reason(refusal: FoldError, offer_partial: bool) -> str:
+    if not isinstance(refusal, ShiftError):
+        return str(refusal)
+    return refusal.reason + (". A partial fold moves the scale alone" if offer_partial else "")
 
 
 def _in_the_way(node: Node) -> FoldError:

@@ -29,11 +29,12 @@ def in_new_process(prelude, command):
     return subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True)
 
 
-def test_the_report_shows_what_was_folded_what_was_left_and_which_model_fits(numbn):
+def test_the_report_shows_what_was_folded_what_was_kept_and_which_model_fits(numbn):
     status, out, err = numbn(FOLD)
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert (status, err) == (0, "")
     assert "conv1 bn1 conv 1 previous 1e-05 added" in lines
+    assert "Kept 1 norm:" in lines
     assert "final no pair names it" in lines
     assert "does not fit the unchanged model" in out
     assert "Keep any activation that is inside a norm" in out
@@ -47,7 +48,7 @@ def test_a_suggested_plan_can_be_folded(numbn):
     assert numbn("plan model.npz --eps 1e-5 --json").out == Path("plan.json").read_text()
     report = json.loads(numbn("fold model.npz -o out.npz --plan plan.json --json").out)
     assert [pair["layer"] for pair in report["folded"]] == ["conv1"]
-    assert report["left"] == {"final": "no pair names it"}
+    assert report["kept"] == {"final": "no pair names it"}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,11 @@ def test_a_suggested_plan_can_be_folded(numbn):
 def test_a_dry_run_writes_nothing(numbn, command):
     assert numbn(command, "--dry-run").status == 0
     assert files() == ["model.npz"]
+
+
+def test_the_output_may_have_any_suffix_of_the_format(numbn):
+    save(Path("model.pt"), state(conv1=(4, 3, 3, 3), bn1=4))
+    assert numbn("fold model.pt -o out.PTH --eps 1e-5 --pair conv1:bn1").status == 0
 
 
 @pytest.mark.parametrize("command", [FOLD, "plan model.npz --eps 1e-5 -o out.npz"])
@@ -81,6 +87,8 @@ def test_only_force_overwrites_and_never_the_input(numbn, command, model):
         (FOLD.replace("--eps 1e-5", ""), 2, "--eps is required"),
         (FOLD.replace("1e-5", "nan"), 2, "expected a number"),
         (FOLD.replace("-o out.npz", ""), 2, "name the output"),
+        (FOLD.replace("out.npz", "out.h5"), 2, "must end in .npz"),
+        (FOLD.replace("out.npz", "out"), 2, "must end in .npz"),
         ("fold model.npz -o out.npz", 2, "either --plan or --pair"),
         ("fold model.npz -o out.npz --plan p --eps 1", 2, 'in a plan, edit "eps"'),
         (FOLD + " --pair conv1", 2, "expected LAYER:NORM"),

@@ -41,7 +41,7 @@ def test_an_onnx_model_needs_no_more_words(numbn):
 def test_strict_writes_nothing_while_a_norm_stays(numbn):
     status, out, err = numbn("fold model.onnx -o folded.onnx --strict")
     assert (status, files()) == (1, ["model.onnx"])
-    assert "Left 1 norm" in out
+    assert "Kept 1 norm" in out
     assert err == "numbn: --strict: 1 norm could not be folded\n"
 
 
@@ -77,6 +77,7 @@ def test_a_frozen_graph_keeps_the_outputs_that_are_named(numbn):
         ("fold model.npz -o f.npz --partial", "--partial is for graphs"),
         ("fold model.pb -o f.pb --verify", "needs an ONNX model"),
         ("fold model.onnx -o f.pb", "must end in .onnx"),
+        ("recalibrate model.onnx -o f.pb --data x.npy", "must end in .onnx"),
         ("recalibrate model.pb -o f.pb --data x.npy", "needs an .onnx file"),
         ("recalibrate model.onnx --data x.npy", "name the output"),
         ("recalibrate model.onnx -o f.onnx --data x.npy --batch-size 0", "1 or more"),

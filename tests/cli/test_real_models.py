@@ -158,7 +158,7 @@ def test_a_trained_resnet_18_keeps_its_logits(numbn, keep):
     numbn("plan", source, "--eps 1e-5 -o plan.json")
     result = numbn("fold", source, "-o out.safetensors --plan plan.json --json", keep)
     report = json.loads(result.out)
-    assert (len(report["folded"]), report["left"]) == (20, {})
+    assert (len(report["folded"]), report["kept"]) == (20, {})
 
     original, folded = load(source), load("out.safetensors")
     assert (folded.keys() == original.keys()) == bool(keep)

@@ -66,6 +66,7 @@ def test_a_file_folded_by_version_1_still_opens(suffix):
         "fc.weight": [[1.5]],
         "fc.bias": [-0.5],
     }
+    assert record.kept == {}
     (pair,) = record.folded
     assert (pair.layer, pair.norm, pair.bias_added, pair.norm_removed) == ("fc", "bn", True, True)
 

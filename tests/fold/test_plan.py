@@ -1,14 +1,17 @@
 import json
 import re
+from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbn import fold
 from numbn.fold import FoldError
+from numbn.fold._file import read_folded
 
-from .models import DATA, plan, state
+from .models import DATA, plan, save, state
 
 ARRAYS = state(conv=(4, 4, 1, 1), bn=4)
 MISTAKES = {
@@ -32,6 +35,26 @@ MISTAKES = {
     "version 2, which needs a newer numbn": plan("conv:bn", version=2, novelty=1),
     'nothing under "pairs"': plan(),
 }
+
+
+@pytest.mark.parametrize(
+    "eps", [np.float32(1e-5), np.float16(1e-3), np.longdouble(1e-5), np.int64(0), Fraction(1, 999)]
+)
+def test_eps_may_be_any_real_number(eps, tmp_path):
+    source, output = save(tmp_path / "model.npz", ARRAYS), tmp_path / "folded.npz"
+    fold.file(source, output, plan("conv:bn", eps=eps), keep_norms=True)
+    arrays, record = read_folded(output)
+    expected, report = fold.weights(ARRAYS, plan("conv:bn", eps=float(eps)), keep_norms=True)
+    np.testing.assert_equal(arrays, expected)
+    assert record == report
+    suggested = fold.suggest(state(conv1=(4, 3, 3, 3), bn1=4), eps=eps)
+    assert json.loads(json.dumps(suggested))["pairs"][0]["eps"] == float(eps)
+
+
+@pytest.mark.parametrize("eps", [np.float32("inf"), np.float32(-1), True, np.True_, 1j, 2**1024])
+def test_any_other_eps_is_refused(eps):
+    with pytest.raises(FoldError, match="the field 'eps' must be"):
+        fold.weights(ARRAYS, plan("conv:bn", eps=eps))
 
 
 @pytest.mark.parametrize("message", MISTAKES)

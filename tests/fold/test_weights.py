@@ -85,7 +85,7 @@ def test_the_callers_arrays_are_unchanged_and_the_rest_is_reported():
     folded, report = fold.weights(arrays, plan("conv:bn"))
     np.testing.assert_equal(arrays, before)
     assert list(folded)[:3] == ["conv.weight", "conv.bias", "other.weight"]
-    assert report.left == {"other": "no pair names it"}
+    assert report.kept == {"other": "no pair names it"}
 
 
 @pytest.mark.parametrize(

@@ -200,6 +200,7 @@ def test_only_the_scale_moves_into_a_layer_whose_borders_differ(op, attributes):
     x = net.norm(net.input("N", 2, 5, 5), 2)
     model = net.model(getattr(net, op)(x, 2, 2, (2, 2), **attributes))
     assert_stays(model, "the shift cannot move")
+    assert graph.fold(model)[1].kept[0].reason.endswith(". A partial fold moves the scale alone.")
     assert ops(checked_fold(model, partial=True)[0])[0] == "Add"
 
 

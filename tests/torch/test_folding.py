@@ -201,6 +201,7 @@ class TestPatterns:
         _, report = checked(nn.Sequential(norm(), layer))
         assert "the shift cannot move" in report.kept[0].reason
         assert "partial" not in report.kept[0].reason
+        assert "scale_into_next" not in report.kept[0].reason
 
     def test_a_deconv_keeps_its_output_size(self):
         deconv = nn.ConvTranspose2d(4, 4, 3, 2)

@@ -91,17 +91,14 @@ class PyTorch(Checkpoint):
             self._torch.save(root, stream)
 
     def _to_array(self, tensor: Any) -> Array:
-        tensor = tensor.int_repr() if tensor.is_quantized else tensor.detach()
-        import ml_dtypes
+        from .._tensors import to_array
 
-        # The types that NumPy lacks have the same names in ml_dtypes, and cross as integers.
-        if dtype := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
-            bits = getattr(self._torch, f"int{8 * tensor.element_size()}")
-            return tensor.view(bits).numpy().view(dtype)
-        return tensor.numpy(force=True)
+        return to_array(tensor.int_repr() if tensor.is_quantized else tensor)
 
     def _to_tensor(self, array: Array, like: Any) -> Any:
-        tensor = self._torch.from_numpy(array.view(f"i{array.itemsize}")).view(like.dtype)
+        from .._tensors import to_tensor
+
+        tensor = to_tensor(array, copy=False)
         if isinstance(like, self._torch.nn.Parameter):
             return self._torch.nn.Parameter(tensor, like.requires_grad)
         return tensor

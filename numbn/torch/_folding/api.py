@@ -1,6 +1,5 @@
 """Trace a model, and run the rules of `numbn.graph` over the trace."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +12,6 @@ from .modules import check_loaded
 from .read import read
 from .tracing import trace
 from .write import Writer
-
-_NOT_OFFERED = ". A partial fold moves the scale alone"
 
 
 def fold(model: nn.Module, *example_inputs: Any) -> tuple[fx.GraphModule, Report]:
@@ -37,7 +34,5 @@ def fold(model: nn.Module, *example_inputs: Any) -> tuple[fx.GraphModule, Report
     with torch.inference_mode(False), torch.no_grad():
         traced = trace(model, example_inputs)
         graph = read(traced)
-        report = apply_rules(graph, partial=False)
-        folded = write_folded(graph, traced, Writer)
-    kept = (replace(norm, reason=norm.reason.replace(_NOT_OFFERED, "")) for norm in report.kept)
-    return folded, replace(report, kept=tuple(kept))
+        report = apply_rules(graph, partial=False, offer_partial=False)
+        return write_folded(graph, traced, Writer), report

@@ -14,6 +14,7 @@ from ...fold._errors import about
 from ...fold._file import read_folded
 from ...fold._geometry import check_same_taps_everywhere
 from ...fold._report import FoldedPair
+from ...fold._tensors import to_tensor
 from .modules import (
     check_loaded,
     copied,
@@ -21,7 +22,6 @@ from .modules import (
     geometry_of,
     is_norm,
     tensors_of,
-    to_tensor,
     why_sealed,
 )
 

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import nn
@@ -13,7 +12,6 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import tree_leaves
 
 from ...fold import FoldError
-from ...fold._floats import Array
 from .._modules import Norm
 
 T = TypeVar("T")
@@ -117,22 +115,3 @@ def copied(original: T) -> T:
         return copy.deepcopy(original, memo)
     except Exception as error:  # a __deepcopy__ or __reduce__ may raise anything
         raise FoldError(f"numbn works on a copy, but copy.deepcopy fails: {error}") from error
-
-
-def to_array(tensor: torch.Tensor) -> Array:
-    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
-        raise FoldError("it holds a sparse tensor, or one of a subclass")
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
-    try:
-        return tensor.numpy(force=True)
-    except TypeError:
-        raise FoldError(f"it holds {tensor.dtype}, so fold before quantizing") from None
-
-
-def to_tensor(array: Array) -> torch.Tensor:
-    array = np.array(array, order="C")  # PyTorch takes neither read-only nor reversed arrays
-    if array.dtype.type.__module__ == "ml_dtypes":  # they have PyTorch's names, and cross as bits
-        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-        return bits.view(getattr(torch, array.dtype.name))
-    return torch.from_numpy(array)

@@ -11,6 +11,7 @@ from torch import fx
 
 from ...fold import FoldError, Layout
 from ...fold._floats import Array, as_floats
+from ...fold._tensors import to_array
 from ...graph._constants import Constants, Operation
 from ...graph._report import Kept
 from ...graph._roles import (
@@ -28,7 +29,7 @@ from ...graph._roles import (
 from ...graph._shapes import from_end
 from ...graph._view import Graph, Node, Reading
 from .calls import ARITHMETIC, CONVOLUTIONS, RESHAPES, RESHAPES_AS, Call, call_of, reads_shapes_only
-from .modules import geometry_of, is_norm, tensors_of, to_array
+from .modules import geometry_of, is_norm, tensors_of
 from .tracing import Trace
 
 _GEOMETRY = ("padding", "output_padding", "stride", "dilation", "output_size")

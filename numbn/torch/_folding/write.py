@@ -12,11 +12,11 @@ import torch
 from torch import fx, nn
 
 from ...fold._floats import Array
+from ...fold._tensors import to_tensor
 from ...graph import _writing
 from ...graph._roles import Layer, Norm, Reshape
 from ...graph._view import Graph, Node
 from .calls import call_of
-from .modules import to_tensor
 from .tracing import Trace
 
 _ATTRIBUTE_READERS = ("call_module", "get_attr")
