@@ -65,7 +65,6 @@ class Growth:
     params = (("planar", "channels last"), OPERATIONS)
     param_names = ("layout", "operation")
     unit = "ratio"
-    timeout = 300
 
     def track_time_of_ten_times_the_batch(self, layout: str, operation: str) -> float:
         sizes, axis = ((64, 56, 56), 1) if layout == "planar" else ((56, 56, 64), 3)
