@@ -146,7 +146,7 @@ def _run_fixed(
     values: tuple[Array | None, ...],
     channel_axis: ChannelAxis,
     eps: float,
-) -> list[Array]:
+) -> tuple[Array, ...]:
     settings = _checks.eps(eps), 0.0, 0.0
     plan, arrays = plan_for(operation, values, _checks.channel_axis(channel_axis))
     return plan.run(arrays, settings)

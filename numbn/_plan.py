@@ -12,7 +12,7 @@ from typing import Any
 from . import _checks
 from ._arrays import adopt
 from ._arrays.library import FLOAT32, FLOAT64, Array, Axes, Library, Spec
-from ._arrays.numpy import NUMPY
+from ._kernels.cpu.ndarrays import fingerprint
 from ._kernels.operations import Operation, Work
 
 _MOST_PLANS = 4096
@@ -20,18 +20,21 @@ _plans: dict[tuple[Any, ...], "Plan"] = {}
 
 
 def plan_for(
-    operation: Operation, values: Sequence[Any], axes: int | Axes | None, results: bool = True
+    operation: Operation, values: tuple[Any, ...], axes: int | Axes | None, results: bool = True
 ) -> tuple["Plan", Sequence[Array]]:
     """Check `values`, which are the inputs, the given arrays and `out`, and plan the work."""
-    library: Library = NUMPY
-    if (key := NUMPY.key(values)) is None:
-        library, values = adopt(operation.arguments, values, operation.updated + 1)
-        key = library.key(values)
-    plan = _plans.get((operation, library, axes, results, key))
-    plan = plan or plan_in(library, operation, values, axes, results)
+    written = operation.updated + 1
+    key = operation, axes, results, (known := fingerprint(values, written))
+    if plan := _plans.get(key):
+        return plan, values
+
+    library, arrays = adopt(operation.arguments, values, written)
+    plan = plan_in(library, operation, arrays, axes, results)
     for position, replaces in plan.written:
-        _checks.written(library, operation.arguments, values, position, replaces)
-    return plan, values
+        _checks.written(library, operation.arguments, arrays, position, replaces)
+    if known:
+        _remember(key, plan)
+    return plan, arrays
 
 
 def plan_in(
@@ -47,10 +50,14 @@ def plan_in(
         specs = [None if array is None else library.spec(array) for array in arrays]
         channel_axis = None if axes is None else _checks.integers("channel_axis", axes)
         plan = Plan(library, operation, specs, channel_axis, results)
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[key] = plan
+        _remember(key, plan)
     return plan
+
+
+def _remember(key: tuple[Any, ...], plan: "Plan") -> None:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = plan
 
 
 def _gather(order: Axes, shape: Sequence[int], channel_axes: Axes) -> tuple[Axes, Axes, Axes]:
@@ -123,16 +130,16 @@ class Plan:
         )
         self._launch = library.launcher(work) if channels else lambda *_: None
 
-    def run(self, arrays: Sequence[Array], settings: Sequence[float]) -> list[Array]:
+    def run(self, arrays: Sequence[Array], settings: Sequence[float]) -> tuple[Array, ...]:
         """The outputs, then the results."""
-        operands = [*arrays[: self._passed], *map(operator.call, self._makers)]
+        operands = *arrays[: self._passed], *map(operator.call, self._makers)
         if self._stand_ins:
             self._run_on_stand_ins(operands, settings)
         else:
             self._launch(operands, settings)
         return operands[self._outputs.start :]
 
-    def _run_on_stand_ins(self, operands: list[Array], settings: Sequence[float]) -> None:
+    def _run_on_stand_ins(self, operands: tuple[Array, ...], settings: Sequence[float]) -> None:
         """Maps work in place, so an input is rearranged into an output where one is free."""
         library, dense = self.library, list(operands)
         for position, make in self._stand_ins.items():
@@ -146,7 +153,7 @@ class Plan:
                 dense[position] = free.pop() if free else make()
             if position < self._outputs.start:
                 library.copy(dense[position], operands[position])
-        self._launch(dense, settings)
+        self._launch(tuple(dense), settings)
         for position in self._stand_ins:
             if position in self._copy_back:
                 library.copy(operands[position], dense[position])

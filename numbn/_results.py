@@ -105,7 +105,7 @@ class Moments:
 
         given = [value for m in (self, other) for value in (m.mean, m._residual, m.var)]
         values = [None if type(value) is float else value for value in (self.mean, *given, None)]
-        plan, arrays = plan_for(MERGE, values, tuple(range(self.mean.ndim)))
+        plan, arrays = plan_for(MERGE, tuple(values), tuple(range(self.mean.ndim)))
         return plan.run(arrays, (self.count, other.count, 0.0))
 
     def __repr__(self) -> str:

@@ -23,8 +23,7 @@ def adopt(
                 chosen = _joint(chosen, name, library, libraries) if chosen else library
                 libraries[library] = name
         arrays.append(value)
-    assert chosen
-    return chosen, arrays
+    return chosen or NUMPY, arrays
 
 
 def _joint(chosen: Library, name: str, library: Library, earlier: dict[Library, str]) -> Library:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Array = Any  # an array of any library
 Axes = tuple[int, ...]
-Launch = Callable[[Sequence[Array], Sequence[float]], None]  # (arrays, settings)
+Launch = Callable[[tuple[Array, ...], Sequence[float]], None]  # (arrays, settings)
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 

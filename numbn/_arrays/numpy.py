@@ -21,22 +21,13 @@ class NumPy(Library):
         return "a NumPy array"
 
     def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        """None unless all are plain ndarrays, so that a usual call looks at each only once."""
-        key: list[Any] = []
-        for array in arrays:
-            if type(array) is np.ndarray:
-                key += array.shape, array.strides, array.dtype
-            elif array is None:
-                key.append(None)
-            else:
-                return None
-        return tuple(key)
+        return tuple([a if a is None else (a.shape, a.strides, a.dtype) for a in arrays])
 
     def spec(self, array: Array) -> Spec:
         return Spec(array.shape, array.strides, array.dtype)
 
     def address(self, array: Array) -> int:
-        return ctypes.c_size_t.from_address(id(array) + cpu.NUMPY_DATA).value
+        return ctypes.c_size_t.from_address(id(array) + cpu.ndarrays.DATA).value
 
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -59,7 +50,7 @@ class NumPy(Library):
         np.copyto(target, source)
 
     def launcher(self, work: Work) -> Launch:
-        return cpu.Launcher(work)
+        return cpu.Launcher(work).launch
 
     def is_writable(self, array: Array) -> bool:
         return array.flags.writeable

@@ -47,7 +47,7 @@ class Torch(Library):
         target.detach().copy_(source.detach())
 
     def launcher(self, work: Work) -> Launch:
-        return cpu.Launcher(work, torch.Tensor.data_ptr, torch.get_num_threads)
+        return cpu.Launcher(work, torch.Tensor.data_ptr, torch.get_num_threads).launch
 
 
 class TorchCuda(Torch, Gpu):

@@ -26,7 +26,7 @@ def checkout(tmp_path):
 def test_one_kernel_is_compiled_then_cached_until_a_formula_changes(checkout):
     def call():
         *events, result = run_python(CALL, checkout, NUMBA_DEBUG_CACHE="1").splitlines()
-        return sum("data saved" in event for event in events), float(result)
+        return sum("data saved" in event and "kernel." in event for event in events), float(result)
 
     assert call() == (1, 3.0)
     assert call() == (0, 3.0)

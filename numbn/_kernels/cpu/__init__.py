@@ -1,6 +1,6 @@
 """The CPU back end."""
 
-from .job import NUMPY_DATA
+from . import ndarrays
 from .launcher import Launcher
 
-__all__ = ["NUMPY_DATA", "Launcher"]
+__all__ = ["Launcher", "ndarrays"]

@@ -7,7 +7,7 @@ is fetched once for the few rows that are taken together.
 
 from typing import Any
 
-from .memory import load, load_some, store, store_some
+from .access import load, load_some, store, store_some
 from .tiling import Rows
 from .vectors import LANES, blend, inline, plus, widen
 

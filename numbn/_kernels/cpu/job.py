@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +17,21 @@ from .memory import Parameters, Streams, Table
 REDUCE, SOLVE, MAP = 1, 2, 4  # the phases; a launch does any set of them
 FUSED = REDUCE | SOLVE | MAP
 
-# A call's arguments are words: the Settings, then a handle on the workspace and on each array.
-WORKSPACE = len(Settings._fields)
 
-# An ndarray's handle is its `id`, and its data pointer lies this far in, as NumPy's C API fixes.
-# Kernels read it from there, since `.ctypes.data` would take longer than a small batch does.
-NUMPY_DATA = object.__basicsize__
+class Call(NamedTuple):
+    """All that changes from call to call."""
+
+    settings: Any
+    workspace: Any  # the `id` of an ndarray
+    handles: Any  # where a handle on each array lies
+
+
+class Part(NamedTuple):
+    """One thread's share of a launch."""
+
+    start: Any  # its tasks: whole groups where the launch solves, or else chunks of groups
+    stop: Any
+    scratch: Any  # the offset of its own tables in the workspace
 
 
 class Scratch(NamedTuple):
@@ -38,28 +48,31 @@ class Job(NamedTuple):
     """All that stays the same from call to call."""
 
     tiling: Any
-    parts: Any
     field: Any  # how far into an array's handle its address lies; 0 if the handle is the address
-    inputs: Any  # here and in the next three, arrays go by their place in the arguments
+    inputs: Any  # here and in the next three, arrays go by their place among the handles
     outputs: Any
     given: Any
     results: Any
     scratch: Any  # here and in the next two, tables go by their offset in the workspace
     partials: Any  # the sums of each chunk of a group
     coefficients: Any
-    part_pitch: Any  # the bytes from one thread's scratch to the next
-    group_pitch: Any  # likewise for a group's partials and coefficients
+    group_pitch: Any  # the bytes from one group's partials and coefficients to the next one's
     chunk_pitch: Any
 
 
 class Schedule(NamedTuple):
-    job: bytes
+    job: np.ndarray
     workspace: int  # words
-    phases: bytes  # one launch for each
+    launches: list[tuple[int, np.ndarray]]  # the phases of each, and a Part for each thread
 
 
-def record(cls: Any, members: Any) -> Any:
-    return types.BaseTuple.from_types(list(members), cls)
+def record(cls: Any, members: Any = None) -> Any:
+    """The Numba type of a named tuple, by default one of words."""
+    return types.BaseTuple.from_types(list(members or [types.int64] * len(cls._fields)), cls)
+
+
+CALL = record(Call, [record(Settings, [types.float64] * len(Settings._fields)), *[types.int64] * 2])
+pack_call = struct.Struct(f"{len(Settings._fields)}d2q").pack
 
 
 def variant_of(work: Work) -> tuple[Operation, str, tuple[bool, ...]]:
@@ -74,8 +87,7 @@ def job_types(operation: Operation, element: str, present: tuple[bool, ...]) -> 
     pivots, sums = Table(types.float64, min(terms, 1)), Table(types.float64, terms)
     coefficients = Table(inputs.working, operation.map.coefficients if operation.map else 0)
     return Job(
-        tiling=record(tiling.Tiling, [word] * len(tiling.Tiling._fields)),
-        parts=word,
+        tiling=record(tiling.Tiling),
         field=word,
         inputs=inputs,
         outputs=Streams(element, (True,) * operation.outputs),
@@ -84,45 +96,52 @@ def job_types(operation: Operation, element: str, present: tuple[bool, ...]) -> 
         scratch=record(Scratch, (pivots, sums, pivots, sums, coefficients)),
         partials=Table(types.float64, terms and 2 + terms),
         coefficients=coefficients,
-        part_pitch=word,
         group_pitch=word,
         chunk_pitch=word,
     )
 
 
-def schedule(work: Work, field: int, parts: int) -> Schedule:
-    """The work, shared among `parts` threads."""
+def schedule(work: Work, field: int, threads: int, team: int) -> Schedule:
+    """The work, shared among the first `threads` of a team."""
     operation, tables = work.operation, job_types(*variant_of(work))
     reduces = operation.reduction is not None
-    tiles = tiling.choose(work.outer, work.channels, work.inner, parts, reduces)
-    phases = [FUSED]
-    if not tiling.is_fused(tiles, parts):
-        phases = [REDUCE] * reduces + [SOLVE] + [MAP] * bool(operation.map)
+    tiles = tiling.choose(work.outer, work.channels, work.inner, threads, reduces)
+    chunks, is_fused = tiles.bands * tiles.pieces, tiling.is_fused(tiles, threads)
 
-    # The workspace: every thread's scratch, then the partials and coefficients of the groups.
+    # The workspace holds each thread's scratch, then the partials and coefficients of each group.
+    # In a fused launch those last no longer than a task, so they are part of the scratch.
     size, columns = tiles.group_size, tiles.group_size * tiles.spread * tiles.repeats
-    scratch, part_pitch = [], 0
-    for table, length in zip(tables.scratch, [size] * 2 + [columns] * 3, strict=True):
-        scratch.append(part_pitch)
-        part_pitch += table.nbytes(length)
+    lengths = zip(tables.scratch, [size] * 2 + [columns] * 3, strict=True)
+    *scratch, pitch = itertools.accumulate((table.nbytes(n) for table, n in lengths), initial=0)
     chunk_pitch = tables.partials.nbytes(size)
-    partials = parts * part_pitch
-    coefficients = partials + tiles.bands * tiles.pieces * chunk_pitch
-    group_pitch = coefficients - partials + tables.coefficients.nbytes(size)
-    places = parts if phases == [FUSED] else tiles.groups
-    nbytes = partials + places * group_pitch + 64  # with room to start at a cache line
+    group_pitch = chunks * chunk_pitch + tables.coefficients.nbytes(size)
+    if is_fused:
+        partials, pitch = pitch, pitch + group_pitch
+        nbytes = threads * pitch
+    else:
+        partials = threads * pitch
+        nbytes = partials + tiles.groups * group_pitch
+    offsets = *scratch, partials, partials + chunks * chunk_pitch, group_pitch, chunk_pitch
+    job = np.array([*tiles, field, *_array_words(work), *offsets], np.int64)
 
-    offsets = *scratch, partials, coefficients, part_pitch, group_pitch, chunk_pitch
-    job = np.array([*tiles, parts, field, *_array_words(work), *offsets], np.int64)
-    return Schedule(job.tobytes(), nbytes // 8, bytes(phases))
+    def shared(tasks: int) -> np.ndarray:
+        bounds = [min(tasks * thread // threads, tasks) for thread in range(team + 1)]
+        return np.array([Part(*bounds[n : n + 2], n * pitch) for n in range(team)], np.int64)
+
+    launches = [(FUSED, shared(tiles.groups))]
+    if not is_fused:  # solving is too little work to share
+        launches = [(SOLVE, np.array([Part(0, tiles.groups, 0)], np.int64))]
+        launches[:0] = [(REDUCE, shared(tiles.groups * chunks))] * reduces
+        launches += [(MAP, shared(tiles.groups * chunks))] * bool(operation.map)
+    return Schedule(job, nbytes // 8 + 8, launches)  # with room to start at a cache line
 
 
 def _array_words(work: Work) -> list[int]:
-    """The Job's inputs, outputs, given and results. An absent array points at the workspace."""
-    operation, places = work.operation, itertools.count(WORKSPACE + 1)
+    """The Job's inputs, outputs, given and results. An absent array points at x."""
+    operation, places = work.operation, itertools.count()
 
     def take(dtypes: Sequence[Any]) -> list[int]:
-        return [WORKSPACE if d is None else at for d, at in zip(dtypes, places, strict=False)]
+        return [0 if d is None else at for d, at in zip(dtypes, places, strict=False)]
 
     def kinds(dtypes: Sequence[Any], absent: Sequence[float]) -> list[int]:
         pairs = zip(dtypes, absent, strict=True)

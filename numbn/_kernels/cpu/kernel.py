@@ -3,17 +3,16 @@
 import functools
 from typing import Any
 
-import numpy as np
 from numba import cfunc, types
 
 from ..caching import cached
-from ..formulas import Settings
 from ..operations import Operation
 from . import interleaved, planar, steps
-from .job import FUSED, MAP, NUMPY_DATA, REDUCE, SOLVE, WORKSPACE, Job, job_types, record
-from .memory import address, locate, moved
-from .tiling import channels_of, share, sweep, tile_at
-from .vectors import round_to_float32, round_to_float64
+from .access import load, load_some, locate, moved, peek, store, store_some
+from .job import CALL, FUSED, MAP, REDUCE, SOLVE, Job, Part, job_types, record
+from .ndarrays import DATA
+from .tiling import Tile, channels_of, sweep, tile_at
+from .vectors import LANES, round_to_float32, round_to_float64
 
 
 @functools.cache
@@ -32,83 +31,85 @@ def compile_kernel(
     reduce_depth, map_depth = (0, 1, 2, 3) if len(present) < 3 else (0, 1), (0, 1)
     retries = finds_mean and element == "float64"
 
-    def kernel(job_pointer: Any, arguments: Any, phases: int, part: int) -> None:
-        job, settings = job_pointer[0], arguments[0]
-        tiling, scratch = job.tiling, job.scratch
-        inputs = locate(job.inputs, arguments, job.field)
-        given = locate(job.given, arguments, job.field)
-        workspace = (address(WORKSPACE, arguments, NUMPY_DATA) + 63) & -64
-        own = workspace + part * job.part_pitch
+    def kernel(operands: Any, sizes: Any, _: Any, call: Any) -> None:
+        """A ufunc's loop over some parts of a job. Numba inlines the functions inside it."""
+        job, parts, phases = operands[0][0][0], operands[0][1], sizes[1]
+        settings, array, handles = call[0]
+        tiling, scratch, chunks = job.tiling, job.scratch, job.tiling.bands * job.tiling.pieces
+        inputs, given = (
+            locate(job.inputs, handles, job.field),
+            locate(job.given, handles, job.field),
+        )
+        workspace = (peek(array + DATA) + 63) & -64
+        own = workspace + parts[0].scratch
 
-        chunks = tiling.bands * tiling.pieces
+        def sum_tile(tile: Tile, pivots: Any) -> Any:
+            columns = moved(scratch.column_sums, own)
+            steps.clear(columns, tile.channels * tiling.spread * tiling.repeats)
+            if interleaves:
+                spare = moved(scratch.column_pivots, own)
+                pivots = steps.to_columns(tiling, tile.channels, pivots, spare)
+            sweep(reduce, tile, reduce_depth, (terms, inputs, pivots, columns))
+            return steps.to_channels(tiling, tile.channels, columns, moved(scratch.sums, own))
+
+        def reduce_chunk(group: int, chunk: int, partials: Any) -> None:
+            tile, pivots = tile_at(tiling, is_planar, group, chunk), moved(scratch.pivots, own)
+            if finds_mean:
+                steps.sample_pivots(inputs, tile, pivots)
+            else:
+                steps.given_pivots(rounded, given, tile, pivots)
+            may_retry = retries
+            while True:
+                sums = sum_tile(tile, pivots)
+                if retries and may_retry and steps.improve_pivots(tile, pivots, sums):
+                    may_retry = False
+                    continue
+                break
+            steps.keep_sums(tile, pivots, sums, moved(partials, chunk * job.chunk_pitch))
+
+        def solve_group(group: int, partials: Any, coefficients: Any) -> None:
+            first, channels = channels_of(tiling, group)
+            if reduces:
+                steps.merge_chunks(merge, channels, chunks, partials, job.chunk_pitch)
+            results = locate(job.results, handles, job.field)
+            for channel in range(0, channels, LANES):
+                at, left = first + channel, channels - channel
+                known = load(partials, channel), load_some(given, at, left)
+                answers, solution = solve(known[0], known[1], settings, rounded)
+                store_some(results, at, left, answers)
+                store(coefficients, channel, solution)
+
+        def map_chunks(group: int, start: int, stop: int, coefficients: Any) -> None:
+            outputs = locate(job.outputs, handles, job.field)
+            if interleaves:
+                spare, channels = (
+                    moved(scratch.column_coefficients, own),
+                    channels_of(tiling, group)[1],
+                )
+                coefficients = steps.to_columns(tiling, channels, coefficients, spare)
+            for chunk in range(stop - 1, start - 1, -1):
+                tile = tile_at(tiling, is_planar, group, chunk)
+                sweep(apply, tile, map_depth, (function, inputs, outputs, coefficients))
+
         at_once = chunks if phases & SOLVE else 1  # solving needs a whole group
-        start, stop = share(tiling.groups * chunks // at_once, np.int64(part), job.parts)
+        start, stop = parts[0].start, parts[sizes[0] - 1].stop
         for turn in range(start, stop):
             # Maps go backwards, since what the reduction read last is still in the cache.
             task = start + stop - 1 - turn if phases == MAP else turn
-            group, first_chunk = divmod(task * at_once, chunks)
-            first, channels = channels_of(tiling, group)
-            place = workspace + (part if phases == FUSED else group) * job.group_pitch
+            group, chunk = task * at_once // chunks, task * at_once % chunks
+            place = own if phases == FUSED else workspace + group * job.group_pitch
             partials, coefficients = moved(job.partials, place), moved(job.coefficients, place)
-
-            if reduces:  # noqa: SIM102
-                if phases & REDUCE:
-                    pivots = moved(scratch.pivots, own)
-                    columns = moved(scratch.column_sums, own)
-                    for chunk in range(first_chunk, first_chunk + at_once):
-                        tile = tile_at(tiling, is_planar, group, chunk)
-                        if finds_mean:
-                            steps.sample_pivots(inputs, tile, pivots)
-                        else:
-                            steps.given_pivots(rounded, given, first, channels, pivots)
-                        may_retry = retries
-                        while True:
-                            loop_pivots = pivots
-                            if interleaves:
-                                spare = moved(scratch.column_pivots, own)
-                                loop_pivots = steps.to_columns(tiling, channels, pivots, spare)
-                            steps.clear(columns, channels * tiling.spread * tiling.repeats)
-                            sweep(reduce, tile, reduce_depth, (terms, inputs, loop_pivots, columns))
-                            spare_sums = moved(scratch.sums, own)
-                            sums = steps.to_channels(tiling, channels, columns, spare_sums)
-                            if retries:  # noqa: SIM102
-                                if may_retry and steps.improve_pivots(tile, pivots, sums):
-                                    may_retry = False
-                                    continue
-                            break
-                        steps.keep_sums(
-                            tile, pivots, sums, moved(partials, chunk * job.chunk_pitch)
-                        )
-
+            if reduces and phases & REDUCE:
+                for each in range(chunk, chunk + at_once):
+                    reduce_chunk(group, each, partials)
             if phases & SOLVE:
-                if reduces:
-                    steps.merge_chunks(merge, channels, chunks, partials, job.chunk_pitch)
-                results = locate(job.results, arguments, job.field)
-                steps.solve_group(
-                    solve,
-                    rounded,
-                    settings,
-                    first,
-                    channels,
-                    partials,
-                    given,
-                    results,
-                    coefficients,
-                )
+                solve_group(group, partials, coefficients)
+            if maps and phases & MAP:
+                map_chunks(group, chunk, chunk + at_once, coefficients)
 
-            if maps:  # noqa: SIM102
-                if phases & MAP:
-                    outputs = locate(job.outputs, arguments, job.field)
-                    if interleaves:
-                        room = moved(scratch.column_coefficients, own)
-                        coefficients = steps.to_columns(tiling, channels, coefficients, room)
-                    for chunk in range(first_chunk + at_once - 1, first_chunk - 1, -1):
-                        tile = tile_at(tiling, is_planar, group, chunk)
-                        sweep(apply, tile, map_depth, (function, inputs, outputs, coefficients))
-
-    job = types.CPointer(record(Job, job_types(operation, element, present)))
-    arguments = types.CPointer(record(Settings, [types.float64] * len(Settings._fields)))
-    signature = types.void(job, arguments, types.intc, types.intc)
+    job = record(Job, job_types(operation, element, present))
+    operands = types.Tuple([types.CPointer(job), types.CPointer(record(Part))])
+    signature = types.void(*map(types.CPointer, (operands, types.intp, types.intp, CALL)))
     layout = "planar" if is_planar else "interleaved"
     name = "_".join([operation.name, element, layout, "".join("01"[flag] for flag in present)])
     return cached(functools.partial(cfunc, signature), kernel, name, error_model="numpy")

@@ -8,8 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 from .elements import ELEMENTS, Element
 from .vectors import (
@@ -18,7 +17,6 @@ from .vectors import (
     LANES,
     Builder,
     Value,
-    Vector,
     call,
     convert,
     lanes_below,
@@ -26,14 +24,14 @@ from .vectors import (
     splat,
 )
 
-_WORD = ir.IntType(64)
+WORD = ir.IntType(64)
 _VOID = ir.VoidType()
 
 
-def _pointer(builder: Builder, address: Value, item: Any, index: Value, to: Any = None) -> Value:
+def pointer(builder: Builder, address: Value, item: Any, index: Value, to: Any = None) -> Value:
     """A pointer to the index-th `item` after `address`, typed as one to `to`."""
-    pointer = builder.gep(builder.inttoptr(address, item.as_pointer()), [index])
-    return builder.bitcast(pointer, (to or item).as_pointer())
+    at = builder.gep(builder.inttoptr(address, item.as_pointer()), [index])
+    return builder.bitcast(at, (to or item).as_pointer())
 
 
 def _masked(verb: str, item: Any) -> str:
@@ -43,10 +41,10 @@ def _masked(verb: str, item: Any) -> str:
 def _read(builder: Builder, element: Element, address: Value, index: Value, count: Value) -> Value:
     """A vector in working precision. If `count` is not None, only that many lanes are read."""
     vector = lanes_of(element.stored)
-    pointer = _pointer(builder, address, element.stored, index, vector)
+    at = pointer(builder, address, element.stored, index, vector)
     if count is None:
-        return element.decode(builder, builder.load(pointer, align=1))
-    arguments = pointer, INT32(1), lanes_below(builder, count), vector(None)
+        return element.decode(builder, builder.load(at, align=1))
+    arguments = at, INT32(1), lanes_below(builder, count), vector(None)
     return element.decode(
         builder, call(builder, _masked("load", element.stored), vector, *arguments)
     )
@@ -56,11 +54,11 @@ def _write(
     builder: Builder, element: Element, address: Value, index: Value, count: Value, value: Value
 ) -> None:
     value = element.encode(builder, convert(builder, value, element.working))
-    pointer = _pointer(builder, address, element.stored, index, value.type)
+    at = pointer(builder, address, element.stored, index, value.type)
     if count is None:
-        builder.store(value, pointer, align=1)
+        builder.store(value, at, align=1)
     else:
-        arguments = value, pointer, INT32(1), lanes_below(builder, count)
+        arguments = value, at, INT32(1), lanes_below(builder, count)
         call(builder, _masked("store", element.stored), _VOID, *arguments)
 
 
@@ -69,7 +67,7 @@ def _whole_or_part(builder: Builder, count: Value, emit: Any) -> list[Value]:
     if count is None:
         return emit(None)
     outcomes = []
-    whole = builder.icmp_signed(">=", count, _WORD(LANES))
+    whole = builder.icmp_signed(">=", count, WORD(LANES))
     with builder.if_else(whole, likely=True) as branches:
         for branch, lanes in zip(branches, (None, count), strict=True):
             with branch:
@@ -149,10 +147,10 @@ class Table(Memory):
     def pointers(self, builder: Builder, address: Value, index: Value, whole: bool) -> list[Value]:
         """Where the numbers of one entry are, or the vectors that start with it."""
         item = ELEMENTS[self.working.name].stored
-        lane = _WORD(0) if whole else builder.and_(index, _WORD(LANES - 1))
-        first = builder.add(builder.mul(builder.sub(index, lane), _WORD(self.size)), lane)
-        places = (builder.add(first, _WORD(row * LANES)) for row in range(self.size))
-        return [_pointer(builder, address, item, at, whole and lanes_of(item)) for at in places]
+        lane = WORD(0) if whole else builder.and_(index, WORD(LANES - 1))
+        first = builder.add(builder.mul(builder.sub(index, lane), WORD(self.size)), lane)
+        places = (builder.add(first, WORD(row * LANES)) for row in range(self.size))
+        return [pointer(builder, address, item, at, whole and lanes_of(item)) for at in places]
 
     def load(self, builder: Builder, words: list[Value], index: Value, count: Value) -> Any:
         return [builder.load(at, align=1) for at in self.pointers(builder, words[0], index, True)]
@@ -232,129 +230,4 @@ class Parameters(Memory):
 @register_model(Parameters)
 class _MemoryModel(models.PrimitiveModel):
     def __init__(self, manager: Any, memory: Memory) -> None:
-        super().__init__(manager, memory, ir.ArrayType(_WORD, memory.words))
-
-
-def _intrinsic(result: Any, arguments: tuple[Any, ...], emit: Any) -> Any:
-    """What `@intrinsic` returns, for an `emit(builder, words, ...)` whose first is a Memory."""
-
-    def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
-        outcome = emit(builder, cgutils.unpack_tuple(builder, values[0]), *values[1:])
-        if outcome is None:
-            return context.get_dummy_value()
-        packed = context.get_constant_undef(result)
-        for position, value in enumerate(outcome):
-            packed = builder.insert_value(packed, value, position)
-        return packed
-
-    return result(*arguments), generate
-
-
-def _tuple_of(member: Any, size: int) -> Any:
-    return types.BaseTuple.from_types([member] * size)
-
-
-@intrinsic
-def load(typing: Any, memory: Memory, index: Any) -> Any:
-    """The vector at `index` in each array."""
-    return _intrinsic(
-        _tuple_of(Vector(memory.working), memory.size),
-        (memory, types.intp),
-        lambda builder, words, index: memory.load(builder, words, index, None),
-    )
-
-
-@intrinsic
-def load_some(typing: Any, memory: Memory, index: Any, count: Any) -> Any:
-    """Like `load`, where only `count` values are left."""
-    result = _tuple_of(Vector(memory.working), memory.size)
-    return _intrinsic(result, (memory, types.intp, types.intp), memory.load)
-
-
-@intrinsic
-def store(typing: Any, memory: Memory, index: Any, values: Any) -> Any:
-    def emit(builder: Builder, words: list[Value], index: Value, values: Value) -> None:
-        memory.store(builder, words, index, None, cgutils.unpack_tuple(builder, values))
-
-    return _intrinsic(types.none, (memory, types.intp, values), emit)
-
-
-@intrinsic
-def store_some(typing: Any, memory: Memory, index: Any, count: Any, values: Any) -> Any:
-    def emit(builder: Builder, words: list[Value], index: Value, count: Value, values: Any) -> None:
-        memory.store(builder, words, index, count, cgutils.unpack_tuple(builder, values))
-
-    return _intrinsic(types.none, (memory, types.intp, types.intp, values), emit)
-
-
-@intrinsic
-def get(typing: Any, table: Table, index: Any) -> Any:
-    """The numbers of one entry."""
-
-    def emit(builder: Builder, words: list[Value], index: Value) -> list[Value]:
-        return [builder.load(at) for at in table.pointers(builder, words[0], index, False)]
-
-    return _intrinsic(_tuple_of(table.working, table.size), (table, types.intp), emit)
-
-
-@intrinsic
-def put(typing: Any, table: Table, index: Any, numbers: Any) -> Any:
-    def emit(builder: Builder, words: list[Value], index: Value, numbers: Value) -> None:
-        pointers = table.pointers(builder, words[0], index, False)
-        for at, number in zip(pointers, cgutils.unpack_tuple(builder, numbers), strict=True):
-            builder.store(number, at)
-
-    return _intrinsic(types.none, (table, types.intp, numbers), emit)
-
-
-@intrinsic
-def zeros(typing: Any, table: Table) -> Any:
-    """What `load` gives from a table of zeros."""
-    result = _tuple_of(Vector(table.working), table.size)
-    return result(table), lambda context, *_: context.get_constant_null(result)
-
-
-@intrinsic
-def sample(typing: Any, streams: Streams, index: Any) -> Any:
-    """One value of the first array, as float64."""
-
-    def emit(builder: Builder, words: list[Value], index: Value) -> list[Value]:
-        element = ELEMENTS[streams.element]
-        stored = builder.load(_pointer(builder, words[0], element.stored, index), align=1)
-        vector = element.decode(builder, splat(builder, stored))
-        return [convert(builder, builder.extract_element(vector, INT32(0)), FLOAT64)]
-
-    return _intrinsic(_tuple_of(types.float64, 1), (streams, types.intp), emit)
-
-
-@intrinsic
-def moved(typing: Any, table: Table, nbytes: Any) -> Any:
-    """The table of the same form that lies `nbytes` further on."""
-    return _intrinsic(
-        table, (table, types.intp), lambda builder, words, by: [builder.add(words[0], by)]
-    )
-
-
-def _address(builder: Builder, number: Value, handles: Value, field: Value) -> Value:
-    words = builder.bitcast(handles, _WORD.as_pointer())
-    slot = builder.gep(words, [number])
-    inside = builder.inttoptr(builder.add(builder.load(slot), field), _WORD.as_pointer())
-    return builder.load(builder.select(cgutils.is_true(builder, field), inside, slot))
-
-
-@intrinsic
-def address(typing: Any, number: Any, handles: Any, field: Any) -> Any:
-    """Where an array's data is: `field` bytes into its handle, or if that is 0, the handle."""
-    signature = types.int64(types.int64, handles, types.int64)
-    return signature, lambda _, builder, __, values: _address(builder, *values)
-
-
-@intrinsic
-def locate(typing: Any, memory: Memory, handles: Any, field: Any) -> Any:
-    """`memory`, with the `address` of each array in place of its number."""
-
-    def emit(builder: Builder, words: list[Value], handles: Value, field: Value) -> list[Value]:
-        found = [_address(builder, number, handles, field) for number in words[: memory.size]]
-        return found + words[memory.size :]
-
-    return _intrinsic(memory, (memory, handles, types.int64), emit)
+        super().__init__(manager, memory, ir.ArrayType(WORD, memory.words))

@@ -7,7 +7,7 @@ masked store: sums drop the lanes that it shares with its neighbour, and maps wr
 
 from typing import Any
 
-from .memory import get, load, store, zeros
+from .access import get, load, store, zeros
 from .tiling import Rows
 from .vectors import LANES, blend, broadcast, inline, plus, widen
 

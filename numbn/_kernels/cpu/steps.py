@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..formulas import where
-from .memory import get, load, load_some, moved, put, sample, store, store_some, zeros
+from .access import get, load, load_some, moved, put, sample, store, zeros
 from .tiling import Tile, Tiling
 from .vectors import LANES, broadcast, inline, plus
 
@@ -22,9 +22,9 @@ def sample_pivots(inputs: Any, tile: Tile, pivots: Any) -> None:
 
 
 @inline
-def given_pivots(rounded: Any, given: Any, first: int, channels: int, pivots: Any) -> None:
-    for channel in range(0, channels, LANES):
-        mean = load_some(given, first + channel, channels - channel)[0]
+def given_pivots(rounded: Any, given: Any, tile: Tile, pivots: Any) -> None:
+    for channel in range(0, tile.channels, LANES):
+        mean = load_some(given, tile.first + channel, tile.channels - channel)[0]
         store(pivots, channel, (rounded(mean),))
 
 
@@ -100,22 +100,3 @@ def merge_chunks(merge: Any, channels: int, chunks: int, partials: Any, pitch: i
                 store(left, channel, merge(load(left, channel), load(right, channel)))
             chunk += 2 * gap
         gap *= 2
-
-
-@inline
-def solve_group(
-    solve: Any,
-    rounded: Any,
-    settings: Any,
-    first: int,
-    channels: int,
-    sums: Any,
-    given: Any,
-    results: Any,
-    coefficients: Any,
-) -> None:
-    for channel in range(0, channels, LANES):
-        at, left = first + channel, channels - channel
-        answers, own = solve(load(sums, channel), load_some(given, at, left), settings, rounded)
-        store_some(results, at, left, answers)
-        store(coefficients, channel, own)

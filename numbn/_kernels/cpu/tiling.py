@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
 
 
 class Tile(NamedTuple):
+    first: int  # channel
     channels: int
     values: int  # of each channel
     start: int  # the index of its first element
@@ -144,7 +145,7 @@ def tile_at(tiling: Tiling, planar: bool, group: int, chunk: int) -> Tile:
     elif rows == 1 and width >= LONG:  # four rows, and a rest that fills at least one vector
         stride = _staggered((width - LANES) // (4 * LINE)) * LINE
         rows, width, rest = 4, stride, width - 4 * stride
-    return Tile(channels, values, start, rows, stride, inner, width, rest)
+    return Tile(first, channels, values, start, rows, stride, inner, width, rest)
 
 
 @inline
