@@ -99,7 +99,7 @@ class Moments:
             mean, residual, var = formulas.statistics(formulas.merge_moments(*sums))
         return Moments(self.count + other.count, mean, var, _residual=residual)
 
-    def _merge_by_kernel(self, other: "Moments") -> list[Array]:
+    def _merge_by_kernel(self, other: "Moments") -> tuple[Array, ...]:
         """Numba's device arrays have no arithmetic."""
         from ._kernels.cuda.moments import MERGE
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from .._kernels.operations import Work
 from .library import Array, Axes, Launch, Library, Spec, dense_strides
 
 _PAGE = 4096
-_ALIGNED_FROM = 32 * _PAGE  # bytes
+_ALIGNED_FROM = 64 * _PAGE  # bytes
 
 
 class NumPy(Library):
@@ -37,12 +38,15 @@ class NumPy(Library):
                 return functools.partial(np.empty, shape, dtype)
             return lambda: np.ndarray(shape, dtype, strides=strides)
 
+        offsets = itertools.cycle([0, _PAGE // 2])  # two outputs in step would compete for the cache
+
         def at_a_page() -> Array:
             """From `malloc`, an output would start just after its input, modulo a page. Half its
             stores would then straddle cache lines, and loads would wait for them as if they
             overlapped. Maps run a fifth faster without that."""
             memory = np.empty(nbytes + _PAGE, np.uint8)
-            return np.ndarray(shape, dtype, memory, -self.address(memory) % _PAGE, strides)
+            start = (next(offsets) - self.address(memory)) % _PAGE
+            return np.ndarray(shape, dtype, memory, start, strides)
 
         return at_a_page
 

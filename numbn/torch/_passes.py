@@ -15,7 +15,7 @@ Maybe = Tensor | None
 
 def run(
     operation: Operation, *tensors: Maybe, eps: float = 0.0, decay: float = 0.0, out: Maybe = None
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     """An operation's outputs and results, with the channels on axis 1."""
     arrays = [t if t is None or (t.data_ptr() and not t.is_neg()) else _stored(t) for t in tensors]
     arrays.append(out)

@@ -1,14 +1,16 @@
 """The loads and stores that kernels call, on any kind of `memory`."""
 
+import itertools
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .elements import ELEMENTS
-from .memory import WORD, Memory, Streams, Table, pointer
-from .vectors import FLOAT64, INT32, Builder, Value, Vector, convert, splat
+from .memory import VOID, WORD, Memory, Streams, Table, pointer, write
+from .vectors import FLOAT64, INT32, LANES, Builder, Value, Vector, call, convert, splat
 
 
 def _intrinsic(result: Any, arguments: tuple[Any, ...], emit: Any) -> Any:
@@ -61,6 +63,52 @@ def store_some(typing: Any, memory: Memory, index: Any, count: Any, values: Any)
         memory.store(builder, words, index, count, cgutils.unpack_tuple(builder, values))
 
     return _intrinsic(types.none, (memory, types.intp, types.intp, values), emit)
+
+
+@intrinsic
+def stream_line(typing: Any, outputs: Streams, index: Any, first: Any, second: Any) -> Any:
+    """Store two vectors straight to memory, without reading their line into the cache first.
+
+    The line must be aligned. Other threads may see it late, until a `fence`.
+    """
+    element = ELEMENTS[outputs.element]
+
+    def emit(builder: Builder, words: list[Value], index: Value, *halves: Value) -> None:
+        for number, address in enumerate(words):
+            for half, values in enumerate(halves):
+                at = builder.add(index, WORD(half * LANES))
+                value = builder.extract_value(values, number)
+                written = write(builder, element, address, at, None, value)
+                written.align = LANES * element.size
+                written.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+
+    return _intrinsic(types.none, (outputs, types.intp, first, second), emit)
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    def emit(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.none(), emit
+
+
+@intrinsic
+def prefetch(typing: Any, inputs: Streams, index: Any) -> Any:
+    """Ask for the line at `index` in each array. It may lie past the end."""
+
+    def emit(builder: Builder, words: list[Value], index: Value) -> None:
+        for address in itertools.compress(words, inputs.present):
+            at = pointer(builder, address, ELEMENTS[inputs.element].stored, index, ir.IntType(8))
+            call(builder, "llvm.prefetch.p0", VOID, at, *map(INT32, (0, 3, 1)))  # read, keep, data
+
+    return _intrinsic(types.none, (inputs, types.intp), emit)
+
+
+@intrinsic
+def addresses(typing: Any, streams: Streams) -> Any:
+    return _intrinsic(_tuple_of(types.int64, streams.size), (streams,), lambda _, words: words)
 
 
 @intrinsic

@@ -17,6 +17,7 @@ _FLOATS, _WORDS = lanes_of(FLOAT32), lanes_of(INT32)
 
 
 class Element(NamedTuple):
+    size: int  # bytes
     stored: Any
     working: Any
     decode: Callable[[Builder, Value], Value] = lambda builder, vector: vector
@@ -93,8 +94,8 @@ def _encode_float16(builder: Builder, floats: Value) -> Value:
 
 
 ELEMENTS = {
-    "float32": Element(FLOAT32, FLOAT32),
-    "float64": Element(FLOAT64, FLOAT64),
-    "float16": Element(_INT16, FLOAT32, _decode_float16, _encode_float16),
-    "bfloat16": Element(_INT16, FLOAT32, _decode_bfloat16, _encode_bfloat16),
+    "float32": Element(4, FLOAT32, FLOAT32),
+    "float64": Element(8, FLOAT64, FLOAT64),
+    "float16": Element(2, _INT16, FLOAT32, _decode_float16, _encode_float16),
+    "bfloat16": Element(2, _INT16, FLOAT32, _decode_bfloat16, _encode_bfloat16),
 }

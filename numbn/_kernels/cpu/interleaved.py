@@ -7,8 +7,8 @@ is fetched once for the few rows that are taken together.
 
 from typing import Any
 
-from .access import load, load_some, store, store_some
-from .tiling import Rows
+from .access import load, load_some, prefetch, store, store_some, stream_line
+from .tiling import AHEAD, LINE, Rows, Tile
 from .vectors import LANES, blend, inline, plus, widen
 
 
@@ -45,3 +45,21 @@ def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, tabl
         for row in depth:
             at = rows.start + row * rows.gap + column
             store_some(outputs, at, left, function(load_some(inputs, at, left), own))
+
+
+@inline
+def has_lines(tile: Tile) -> bool:
+    return (tile.start | tile.stride | tile.width | tile.rest) % LINE == 0
+
+
+@inline
+def stream(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, table: Any) -> None:
+    """`apply` for one row of whole lines."""
+    column = 0
+    while column < rows.width:
+        at = rows.start + column
+        prefetch(inputs, at + AHEAD)
+        first = function(load(inputs, at), load(table, column))
+        second = function(load(inputs, at + LANES), load(table, column + LANES))
+        stream_line(outputs, at, first, second)
+        column += LINE

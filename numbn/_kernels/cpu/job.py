@@ -48,6 +48,7 @@ class Job(NamedTuple):
     """All that stays the same from call to call."""
 
     tiling: Any
+    overflows: Any  # are the arrays too large for the cache?
     field: Any  # how far into an array's handle its address lies; 0 if the handle is the address
     inputs: Any  # here and in the next three, arrays go by their place among the handles
     outputs: Any
@@ -88,6 +89,7 @@ def job_types(operation: Operation, element: str, present: tuple[bool, ...]) -> 
     coefficients = Table(inputs.working, operation.map.coefficients if operation.map else 0)
     return Job(
         tiling=record(tiling.Tiling),
+        overflows=word,
         field=word,
         inputs=inputs,
         outputs=Streams(element, (True,) * operation.outputs),
@@ -115,25 +117,34 @@ def schedule(work: Work, field: int, threads: int, team: int) -> Schedule:
     *scratch, pitch = itertools.accumulate((table.nbytes(n) for table, n in lengths), initial=0)
     chunk_pitch = tables.partials.nbytes(size)
     group_pitch = chunks * chunk_pitch + tables.coefficients.nbytes(size)
-    if is_fused:
+    is_private = is_fused or not (reduces or work.results)  # then each thread may solve for itself
+    if is_private:
         partials, pitch = pitch, pitch + group_pitch
         nbytes = threads * pitch
     else:
         partials = threads * pitch
         nbytes = partials + tiles.groups * group_pitch
     offsets = *scratch, partials, partials + chunks * chunk_pitch, group_pitch, chunk_pitch
-    job = np.array([*tiles, field, *_array_words(work), *offsets], np.int64)
+    job = np.array([*tiles, _footprint(work) >= tiling.CACHE, field, *_array_words(work), *offsets], np.int64)
 
     def shared(tasks: int) -> np.ndarray:
-        bounds = [min(tasks * thread // threads, tasks) for thread in range(team + 1)]
-        return np.array([Part(*bounds[n : n + 2], n * pitch) for n in range(team)], np.int64)
+        ends = [min(tasks * thread // threads, tasks) for thread in range(team + 1)]
+        return np.array([Part(ends[n], ends[n + 1], n * pitch) for n in range(team)], np.int64)
 
     launches = [(FUSED, shared(tiles.groups))]
-    if not is_fused:  # solving is too little work to share
+    if is_private and not is_fused:
+        launches = [(SOLVE | MAP, shared(tiles.groups * chunks))]
+    elif not is_fused:  # solving is too little work to share
         launches = [(SOLVE, np.array([Part(0, tiles.groups, 0)], np.int64))]
         launches[:0] = [(REDUCE, shared(tiles.groups * chunks))] * reduces
         launches += [(MAP, shared(tiles.groups * chunks))] * bool(operation.map)
     return Schedule(job, nbytes // 8 + 8, launches)  # with room to start at a cache line
+
+
+def _footprint(work: Work) -> int:
+    itemsizes = [dtype.itemsize for dtype in work.inputs if dtype is not None]
+    elements = work.outer * work.channels * work.inner
+    return elements * itemsizes[0] * (len(itemsizes) + work.operation.outputs)
 
 
 def _array_words(work: Work) -> list[int]:

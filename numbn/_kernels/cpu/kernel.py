@@ -8,7 +8,7 @@ from numba import cfunc, types
 from ..caching import cached
 from ..operations import Operation
 from . import interleaved, planar, steps
-from .access import load, load_some, locate, moved, peek, store, store_some
+from .access import fence, load, load_some, locate, moved, peek, store, store_some
 from .job import CALL, FUSED, MAP, REDUCE, SOLVE, Job, Part, job_types, record
 from .ndarrays import DATA
 from .tiling import Tile, channels_of, sweep, tile_at
@@ -25,7 +25,7 @@ def compile_kernel(
     solve = operation.solve
     reduces, maps, interleaves = terms is not None, function is not None, not is_planar
     loops = planar if is_planar else interleaved
-    reduce, apply = loops.reduce, loops.apply
+    reduce, apply, stream, has_lines = loops.reduce, loops.apply, loops.stream, loops.has_lines
     rounded = round_to_float64 if element == "float64" else round_to_float32
     # Rows taken together. Beyond eight streams in all, they evict each other from the L1 cache.
     reduce_depth, map_depth = (0, 1, 2, 3) if len(present) < 3 else (0, 1), (0, 1)
@@ -81,6 +81,7 @@ def compile_kernel(
 
         def map_chunks(group: int, start: int, stop: int, coefficients: Any) -> None:
             outputs = locate(job.outputs, handles, job.field)
+            streams = job.overflows and steps.can_stream(inputs, outputs)
             if interleaves:
                 spare, channels = (
                     moved(scratch.column_coefficients, own),
@@ -89,15 +90,20 @@ def compile_kernel(
                 coefficients = steps.to_columns(tiling, channels, coefficients, spare)
             for chunk in range(stop - 1, start - 1, -1):
                 tile = tile_at(tiling, is_planar, group, chunk)
-                sweep(apply, tile, map_depth, (function, inputs, outputs, coefficients))
+                arguments = function, inputs, outputs, coefficients
+                if streams and has_lines(tile):
+                    sweep(stream, tile, (0,), arguments)
+                    fence()
+                else:
+                    sweep(apply, tile, map_depth, arguments)
 
-        at_once = chunks if phases & SOLVE else 1  # solving needs a whole group
+        at_once = chunks if phases in (FUSED, SOLVE) else 1
         start, stop = parts[0].start, parts[sizes[0] - 1].stop
         for turn in range(start, stop):
             # Maps go backwards, since what the reduction read last is still in the cache.
             task = start + stop - 1 - turn if phases == MAP else turn
             group, chunk = task * at_once // chunks, task * at_once % chunks
-            place = own if phases == FUSED else workspace + group * job.group_pitch
+            place = own if phases >= SOLVE | MAP else workspace + group * job.group_pitch
             partials, coefficients = moved(job.partials, place), moved(job.coefficients, place)
             if reduces and phases & REDUCE:
                 for each in range(chunk, chunk + at_once):

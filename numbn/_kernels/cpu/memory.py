@@ -25,7 +25,7 @@ from .vectors import (
 )
 
 WORD = ir.IntType(64)
-_VOID = ir.VoidType()
+VOID = ir.VoidType()
 
 
 def pointer(builder: Builder, address: Value, item: Any, index: Value, to: Any = None) -> Value:
@@ -50,16 +50,15 @@ def _read(builder: Builder, element: Element, address: Value, index: Value, coun
     )
 
 
-def _write(
+def write(
     builder: Builder, element: Element, address: Value, index: Value, count: Value, value: Value
-) -> None:
+) -> Value:
     value = element.encode(builder, convert(builder, value, element.working))
     at = pointer(builder, address, element.stored, index, value.type)
     if count is None:
-        builder.store(value, at, align=1)
-    else:
-        arguments = value, at, INT32(1), lanes_below(builder, count)
-        call(builder, _masked("store", element.stored), _VOID, *arguments)
+        return builder.store(value, at, align=1)
+    arguments = value, at, INT32(1), lanes_below(builder, count)
+    return call(builder, _masked("store", element.stored), VOID, *arguments)
 
 
 def _whole_or_part(builder: Builder, count: Value, emit: Any) -> list[Value]:
@@ -122,7 +121,7 @@ class Streams(Memory):
     ) -> None:
         def emit(lanes: Value) -> None:
             for address, value in zip(words, values, strict=True):
-                _write(builder, ELEMENTS[self.element], address, index, lanes, value)
+                write(builder, ELEMENTS[self.element], address, index, lanes, value)
 
         _whole_or_part(builder, count, emit)
 
@@ -193,7 +192,7 @@ class Parameters(Memory):
     def store(
         self, builder: Builder, words: list[Value], index: Value, count: Value, values: list[Value]
     ) -> None:
-        def write(
+        def write_kind(
             builder: Builder,
             kind: str | float,
             address: Value,
@@ -205,7 +204,7 @@ class Parameters(Memory):
                 Streams(kind, (True,)).store(builder, [address], index, count, [value])
 
         for address, kind, value in zip(words, words[self.size :], values, strict=False):
-            self._by_kind(builder, write, _VOID, kind, address, index, count, value)
+            self._by_kind(builder, write_kind, VOID, kind, address, index, count, value)
 
     def _by_kind(self, builder: Builder, emit: Any, result: Any, *arguments: Value) -> Value:
         """Call a function that switches on its first argument. One copy serves all the arrays."""

@@ -7,8 +7,8 @@ masked store: sums drop the lanes that it shares with its neighbour, and maps wr
 
 from typing import Any
 
-from .access import get, load, store, zeros
-from .tiling import Rows
+from .access import get, load, load_some, prefetch, store, store_some, stream_line, zeros
+from .tiling import AHEAD, LINE, Rows, Tile
 from .vectors import LANES, blend, broadcast, inline, plus, widen
 
 
@@ -53,3 +53,37 @@ def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, tabl
                 last = load(inputs, here + ragged)  # read first: the output may be the input
                 store(outputs, here, function(load(inputs, here), own))
                 store(outputs, here + ragged, function(last, own))
+
+
+@inline
+def has_lines(tile: Tile) -> bool:
+    return tile.inner >= LINE
+
+
+@inline
+def stream(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, table: Any) -> None:
+    """`apply` for one row, by whole lines. One that two channels share is blended from both."""
+    at = rows.start
+    for channel in range(rows.channels):
+        start = rows.start + channel * rows.inner
+        at, stop = max(at, start), start + rows.width
+        own = broadcast(get(table, channel))
+        joins_next = rows.width == rows.inner and channel + 1 < rows.channels
+        while at < stop:
+            while at % LINE == 0 and at + LINE <= stop:
+                prefetch(inputs, at + AHEAD)
+                first, second = load(inputs, at), load(inputs, at + LANES)
+                stream_line(outputs, at, function(first, own), function(second, own))
+                at += LINE
+            if at % LINE == 0 and at < stop and joins_next:
+                prefetch(inputs, at + AHEAD)
+                first, second = load(inputs, at), load(inputs, at + LANES)
+                other, mine = broadcast(get(table, channel + 1)), stop - at
+                low = blend(mine, function(first, own), function(first, other))
+                high = blend(mine - LANES, function(second, own), function(second, other))
+                stream_line(outputs, at, low, high)
+                at += LINE
+            elif at < stop:
+                count = min(LANES - at % LANES, stop - at)
+                store_some(outputs, at, count, function(load_some(inputs, at, count), own))
+                at += count

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..formulas import where
-from .access import get, load, load_some, moved, put, sample, store, zeros
-from .tiling import Tile, Tiling
+from .access import addresses, get, load, load_some, moved, put, sample, store, zeros
+from .tiling import PAGE, Tile, Tiling
 from .vectors import LANES, broadcast, inline, plus
 
 
@@ -79,6 +79,18 @@ def to_channels(tiling: Tiling, channels: int, columns: Any, table: Any) -> Any:
                 column += 1
             put(table, channel, total)
     return table
+
+
+@inline
+def can_stream(inputs: Any, outputs: Any) -> bool:
+    """Is it safe and fast to write past the cache? Not to an input, whose lines are in it already,
+    nor to two outputs that compete for it."""
+    fits, places = True, addresses(outputs)
+    for place in places:
+        fits &= place % 64 == 0
+        for source in addresses(inputs):
+            fits &= place != source
+    return fits and (len(places) == 1 or (places[-1] - places[0]) % PAGE != 0)
 
 
 @inline

@@ -17,8 +17,8 @@ import numba
 from llvmlite.binding import address_of_symbol
 
 # The elements, read or written, that make it worth waking one more thread.
-GRAIN = 1 << 16
-_WORKQUEUE_GRAIN = 1 << 20  # its launches cost 25 times as much
+GRAIN = 150_000
+_WORKQUEUE_GRAIN = 1 << 20  # its launches cost 15 times as much
 
 
 def without_gil(address: int) -> Callable[..., None]:

@@ -19,6 +19,10 @@ LONG = 1024  # a channel's row from which a quarter is worth a stream of its own
 CHUNK = 1 << 16  # of a tile, to outweigh its setting up
 DEPTH = 512  # of one channel in a tile, to outweigh its partial sums
 MOST_CHUNKS = 256
+AHEAD = 512  # how far a lone stream is prefetched
+
+CACHE = 32_000_000  # bytes of a call's arrays from which its outputs would leave the cache anyway
+PAGE = 4096  # bytes. Addresses a multiple of this apart compete for a place in the L1 cache
 
 
 class Tiling(NamedTuple):
@@ -91,7 +95,7 @@ def choose(outer: int, channels: int, inner: int, threads: int, reduces: bool) -
 
     repeats = 1
     if not planar and 0 < row < NARROW:
-        repeats = _round_up(_parts_of(NARROW, row), LANES // math.gcd(row, LANES))
+        repeats = _round_up(_parts_of(NARROW, row), LINE // math.gcd(row, LINE))
 
     groups = _parts_of(channels, group_size)
     if bands * pieces < threads or (planar and reduces):

@@ -168,10 +168,20 @@ def blend(typing: Any, count: Any, first: Any, rest: Any) -> Any:
 
 @intrinsic
 def widen(typing: Any, values: Any) -> Any:
-    """A tuple of vectors, in float64."""
+    """A tuple of vectors in float64, the first of them about to have a pivot subtracted.
+
+    That one is multiplied by a 1 that LLVM cannot see through, so that the subtraction becomes a
+    fused multiply-add with the same result. On AMD, conversions and additions share two of the
+    four pipes, and this gives the other two their half of the work.
+    """
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
-        return _each(builder, lambda value: convert(builder, value, FLOAT64), *arguments)
+        wide = _each(builder, lambda value: convert(builder, value, FLOAT64), *arguments)
+        if len(values) > 2:  # the sums of three leave no register for the 1
+            return wide
+        ones = splat(builder, call(builder, "llvm.arithmetic.fence.f64", FLOAT64, FLOAT64(1)))
+        first = builder.fmul(builder.extract_value(wide, 0), ones, flags=_FUSE)
+        return builder.insert_value(wide, first, 0)
 
     return types.UniTuple(Vector(types.float64), len(values))(values), emit
 
