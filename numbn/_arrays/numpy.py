@@ -38,7 +38,9 @@ class NumPy(Library):
                 return functools.partial(np.empty, shape, dtype)
             return lambda: np.ndarray(shape, dtype, strides=strides)
 
-        offsets = itertools.cycle([0, _PAGE // 2])  # two outputs in step would compete for the cache
+        offsets = itertools.cycle(
+            [0, _PAGE // 2]
+        )  # two outputs in step would compete for the cache
 
         def at_a_page() -> Array:
             """From `malloc`, an output would start just after its input, modulo a page. Half its

@@ -1,16 +1,14 @@
 """The loads and stores that kernels call, on any kind of `memory`."""
 
-import itertools
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .elements import ELEMENTS
-from .memory import VOID, WORD, Memory, Streams, Table, pointer, write
-from .vectors import FLOAT64, INT32, LANES, Builder, Value, Vector, call, convert, splat
+from .memory import WORD, Memory, Streams, Table, Uncached, pointer
+from .vectors import FLOAT64, INT32, Builder, Value, Vector, convert, splat
 
 
 def _intrinsic(result: Any, arguments: tuple[Any, ...], emit: Any) -> Any:
@@ -66,44 +64,31 @@ def store_some(typing: Any, memory: Memory, index: Any, count: Any, values: Any)
 
 
 @intrinsic
-def stream_line(typing: Any, outputs: Streams, index: Any, first: Any, second: Any) -> Any:
-    """Store two vectors straight to memory, without reading their line into the cache first.
+def past_the_cache(typing: Any, streams: Streams) -> Any:
+    """The same arrays, as `Uncached` ones."""
+    result = Uncached(streams.element, streams.present)
+    return _intrinsic(result, (streams,), lambda builder, words: words)
 
-    The line must be aligned. Other threads may see it late, until a `fence`.
-    """
-    element = ELEMENTS[outputs.element]
 
-    def emit(builder: Builder, words: list[Value], index: Value, *halves: Value) -> None:
-        for number, address in enumerate(words):
-            for half, values in enumerate(halves):
-                at = builder.add(index, WORD(half * LANES))
-                value = builder.extract_value(values, number)
-                written = write(builder, element, address, at, None, value)
-                written.align = LANES * element.size
-                written.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+@intrinsic
+def until_aligned(typing: Any, outputs: Streams, index: Any) -> Any:
+    """How far it is from `index` to where a whole vector may be stored."""
 
-    return _intrinsic(types.none, (outputs, types.intp, first, second), emit)
+    def emit(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+        return builder.and_(builder.neg(values[1]), WORD(outputs.alignment - 1))
+
+    return types.intp(outputs, types.intp), emit
 
 
 @intrinsic
 def fence(typing: Any) -> Any:
+    """Wait for `Uncached` stores, which other threads might otherwise see late."""
+
     def emit(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
         builder.fence("seq_cst")
         return context.get_dummy_value()
 
     return types.none(), emit
-
-
-@intrinsic
-def prefetch(typing: Any, inputs: Streams, index: Any) -> Any:
-    """Ask for the line at `index` in each array. It may lie past the end."""
-
-    def emit(builder: Builder, words: list[Value], index: Value) -> None:
-        for address in itertools.compress(words, inputs.present):
-            at = pointer(builder, address, ELEMENTS[inputs.element].stored, index, ir.IntType(8))
-            call(builder, "llvm.prefetch.p0", VOID, at, *map(INT32, (0, 3, 1)))  # read, keep, data
-
-    return _intrinsic(types.none, (inputs, types.intp), emit)
 
 
 @intrinsic

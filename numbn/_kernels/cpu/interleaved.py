@@ -7,9 +7,13 @@ is fetched once for the few rows that are taken together.
 
 from typing import Any
 
-from .access import load, load_some, prefetch, store, store_some, stream_line
-from .tiling import AHEAD, LINE, Rows, Tile
+from .access import load, load_some, store, store_some
+from .tiling import Rows, Tile
 from .vectors import LANES, blend, inline, plus, widen
+
+# How many rows are taken together: more than of planar data, to share those fetches.
+REDUCE_DEPTHS = 4, 4, 3  # for one, two and three inputs
+MAP_DEPTH = 3
 
 
 @inline
@@ -48,18 +52,6 @@ def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, tabl
 
 
 @inline
-def has_lines(tile: Tile) -> bool:
-    return (tile.start | tile.stride | tile.width | tile.rest) % LINE == 0
-
-
-@inline
-def stream(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, table: Any) -> None:
-    """`apply` for one row of whole lines."""
-    column = 0
-    while column < rows.width:
-        at = rows.start + column
-        prefetch(inputs, at + AHEAD)
-        first = function(load(inputs, at), load(table, column))
-        second = function(load(inputs, at + LANES), load(table, column + LANES))
-        stream_line(outputs, at, first, second)
-        column += LINE
+def can_align(tile: Tile) -> bool:
+    """Can `apply` store aligned vectors? The columns fix where each one starts."""
+    return (tile.start | tile.stride) % LANES == 0

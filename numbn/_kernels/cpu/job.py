@@ -125,7 +125,9 @@ def schedule(work: Work, field: int, threads: int, team: int) -> Schedule:
         partials = threads * pitch
         nbytes = partials + tiles.groups * group_pitch
     offsets = *scratch, partials, partials + chunks * chunk_pitch, group_pitch, chunk_pitch
-    job = np.array([*tiles, _footprint(work) >= tiling.CACHE, field, *_array_words(work), *offsets], np.int64)
+    job = np.array(
+        [*tiles, _footprint(work) >= tiling.CACHE, field, *_array_words(work), *offsets], np.int64
+    )
 
     def shared(tasks: int) -> np.ndarray:
         ends = [min(tasks * thread // threads, tasks) for thread in range(team + 1)]

@@ -8,10 +8,10 @@ from numba import cfunc, types
 from ..caching import cached
 from ..operations import Operation
 from . import interleaved, planar, steps
-from .access import fence, load, load_some, locate, moved, peek, store, store_some
+from .access import fence, load, load_some, locate, moved, past_the_cache, peek, store, store_some
 from .job import CALL, FUSED, MAP, REDUCE, SOLVE, Job, Part, job_types, record
 from .ndarrays import DATA
-from .tiling import Tile, channels_of, sweep, tile_at
+from .tiling import Tile, channels_of, row_by_row, sweep, tile_at
 from .vectors import LANES, round_to_float32, round_to_float64
 
 
@@ -25,10 +25,10 @@ def compile_kernel(
     solve = operation.solve
     reduces, maps, interleaves = terms is not None, function is not None, not is_planar
     loops = planar if is_planar else interleaved
-    reduce, apply, stream, has_lines = loops.reduce, loops.apply, loops.stream, loops.has_lines
+    reduce, apply, can_align = loops.reduce, loops.apply, loops.can_align
     rounded = round_to_float64 if element == "float64" else round_to_float32
-    # Rows taken together. Beyond eight streams in all, they evict each other from the L1 cache.
-    reduce_depth, map_depth = (0, 1, 2, 3) if len(present) < 3 else (0, 1), (0, 1)
+    reduce_depth = tuple(range(loops.REDUCE_DEPTHS[len(present) - 1]))
+    map_depth = tuple(range(loops.MAP_DEPTH))
     retries = finds_mean and element == "float64"
 
     def kernel(operands: Any, sizes: Any, _: Any, call: Any) -> None:
@@ -90,12 +90,12 @@ def compile_kernel(
                 coefficients = steps.to_columns(tiling, channels, coefficients, spare)
             for chunk in range(stop - 1, start - 1, -1):
                 tile = tile_at(tiling, is_planar, group, chunk)
-                arguments = function, inputs, outputs, coefficients
-                if streams and has_lines(tile):
-                    sweep(stream, tile, (0,), arguments)
+                if streams and can_align(tile):
+                    uncached = past_the_cache(inputs), past_the_cache(outputs)
+                    row_by_row(apply, tile, 0, (function, *uncached, coefficients))
                     fence()
                 else:
-                    sweep(apply, tile, map_depth, arguments)
+                    sweep(apply, tile, map_depth, (function, inputs, outputs, coefficients))
 
         at_once = chunks if phases in (FUSED, SOLVE) else 1
         start, stop = parts[0].start, parts[sizes[0] - 1].stop

@@ -4,6 +4,7 @@ Each holds several arrays side by side, so one `load` gives a tuple with a vecto
 loop is the same code for one input or three. All are bare addresses: nothing checks a bound.
 """
 
+import itertools
 from typing import Any
 
 from llvmlite import ir
@@ -25,7 +26,7 @@ from .vectors import (
 )
 
 WORD = ir.IntType(64)
-VOID = ir.VoidType()
+_VOID = ir.VoidType()
 
 
 def pointer(builder: Builder, address: Value, item: Any, index: Value, to: Any = None) -> Value:
@@ -50,7 +51,7 @@ def _read(builder: Builder, element: Element, address: Value, index: Value, coun
     )
 
 
-def write(
+def _write(
     builder: Builder, element: Element, address: Value, index: Value, count: Value, value: Value
 ) -> Value:
     value = element.encode(builder, convert(builder, value, element.working))
@@ -58,7 +59,7 @@ def write(
     if count is None:
         return builder.store(value, at, align=1)
     arguments = value, at, INT32(1), lanes_below(builder, count)
-    return call(builder, _masked("store", element.stored), VOID, *arguments)
+    return call(builder, _masked("store", element.stored), _VOID, *arguments)
 
 
 def _whole_or_part(builder: Builder, count: Value, emit: Any) -> list[Value]:
@@ -98,11 +99,13 @@ class Memory(types.Type):
 class Streams(Memory):
     """Full-size arrays of one type. An absent one reads as zeros, with no memory behind it."""
 
+    alignment = 1  # of a whole store, in elements
+
     def __init__(self, element: str, present: tuple[bool, ...]) -> None:
         self.element, self.present = element, present
         self.size = self.words = len(present)
         self.working = types.float64 if element == "float64" else types.float32
-        super().__init__(f"Streams({element}, {present})")
+        super().__init__(f"{type(self).__name__}({element}, {present})")
 
     def load(self, builder: Builder, words: list[Value], index: Value, count: Value) -> Any:
         element = ELEMENTS[self.element]
@@ -121,9 +124,36 @@ class Streams(Memory):
     ) -> None:
         def emit(lanes: Value) -> None:
             for address, value in zip(words, values, strict=True):
-                write(builder, ELEMENTS[self.element], address, index, lanes, value)
+                _write(builder, ELEMENTS[self.element], address, index, lanes, value)
 
         _whole_or_part(builder, count, emit)
+
+
+class Uncached(Streams):
+    """Arrays too large for the cache. Stores go straight to memory, which saves reading each line
+    first. That is fast for one row at a time, and one row needs its loads prefetched."""
+
+    alignment = LANES
+    AHEAD = 2048  # bytes
+
+    def load(self, builder: Builder, words: list[Value], index: Value, count: Value) -> Any:
+        for address in itertools.compress(words, self.present):
+            ahead = builder.add(address, WORD(self.AHEAD))
+            at = pointer(builder, ahead, ELEMENTS[self.element].stored, index, ir.IntType(8))
+            call(builder, "llvm.prefetch.p0", _VOID, at, *map(INT32, (0, 3, 1)))  # read, keep, data
+        return super().load(builder, words, index, count)
+
+    def store(
+        self, builder: Builder, words: list[Value], index: Value, count: Value, values: list[Value]
+    ) -> None:
+        if count is not None:
+            return super().store(builder, words, index, count, values)
+        element = ELEMENTS[self.element]
+        for address, value in zip(words, values, strict=True):
+            written = _write(builder, element, address, index, None, value)
+            written.align = LANES * element.size
+            written.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+        return None
 
 
 class Table(Memory):
@@ -192,7 +222,7 @@ class Parameters(Memory):
     def store(
         self, builder: Builder, words: list[Value], index: Value, count: Value, values: list[Value]
     ) -> None:
-        def write_kind(
+        def write(
             builder: Builder,
             kind: str | float,
             address: Value,
@@ -204,7 +234,7 @@ class Parameters(Memory):
                 Streams(kind, (True,)).store(builder, [address], index, count, [value])
 
         for address, kind, value in zip(words, words[self.size :], values, strict=False):
-            self._by_kind(builder, write_kind, VOID, kind, address, index, count, value)
+            self._by_kind(builder, write, _VOID, kind, address, index, count, value)
 
     def _by_kind(self, builder: Builder, emit: Any, result: Any, *arguments: Value) -> Value:
         """Call a function that switches on its first argument. One copy serves all the arrays."""
@@ -225,6 +255,7 @@ class Parameters(Memory):
 
 
 @register_model(Streams)
+@register_model(Uncached)
 @register_model(Table)
 @register_model(Parameters)
 class _MemoryModel(models.PrimitiveModel):

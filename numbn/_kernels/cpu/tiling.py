@@ -19,9 +19,8 @@ LONG = 1024  # a channel's row from which a quarter is worth a stream of its own
 CHUNK = 1 << 16  # of a tile, to outweigh its setting up
 DEPTH = 512  # of one channel in a tile, to outweigh its partial sums
 MOST_CHUNKS = 256
-AHEAD = 512  # how far a lone stream is prefetched
 
-CACHE = 32_000_000  # bytes of a call's arrays from which its outputs would leave the cache anyway
+CACHE = 24_000_000  # bytes of a call's arrays from which its outputs would leave the cache anyway
 PAGE = 4096  # bytes. Addresses a multiple of this apart compete for a place in the L1 cache
 
 
@@ -166,6 +165,11 @@ def sweep(loop: Any, tile: Tile, depth: tuple[int, ...], arguments: tuple[Any, .
     for row in range(stretch):
         start = tile.start + row * tile.stride
         loop(Rows(start, gap, tile.width, tile.channels, tile.inner), depth, *arguments)
-    for row in range(stretch * len(depth), tile.rows + (tile.rest > 0)):
+    row_by_row(loop, tile, stretch * len(depth), arguments)
+
+
+@inline
+def row_by_row(loop: Any, tile: Tile, first: int, arguments: tuple[Any, ...]) -> None:
+    for row in range(first, tile.rows + (tile.rest > 0)):
         start, width = tile.start + row * tile.stride, tile.width if row < tile.rows else tile.rest
         loop(Rows(start, 0, width, tile.channels, tile.inner), (0,), *arguments)

@@ -167,6 +167,24 @@ def blend(typing: Any, count: Any, first: Any, rest: Any) -> Any:
 
 
 @intrinsic
+def mute(typing: Any, count: Any, values: Any, pivot: Any) -> Any:
+    """Values whose first `count` lanes add nothing to a sum: the cotangents there are 0, or if
+    there are none, x is the pivot."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        mask, (x, *cotangents) = (
+            lanes_below(builder, arguments[0]),
+            cgutils.unpack_tuple(builder, arguments[1]),
+        )
+        muted = [builder.select(mask, value.type(None), value) for value in cotangents]
+        return cgutils.pack_array(
+            builder, [x if muted else builder.select(mask, arguments[2], x), *muted]
+        )
+
+    return values(types.intp, values, pivot), emit
+
+
+@intrinsic
 def widen(typing: Any, values: Any) -> Any:
     """A tuple of vectors in float64, the first of them about to have a pivot subtracted.
 
