@@ -160,13 +160,3 @@ def locate(typing: Any, memory: Memory, handles: Any, field: Any) -> Any:
         return [*map(address, words[: memory.size]), *words[memory.size :]]
 
     return _intrinsic(memory, (memory, types.int64, types.int64), emit)
-
-
-@intrinsic
-def peek(typing: Any, address: Any) -> Any:
-    """The 64 bits at an address."""
-
-    def emit(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
-        return builder.load(pointer(builder, values[0], WORD, WORD(0)))
-
-    return types.int64(types.int64), emit

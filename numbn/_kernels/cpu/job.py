@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ class Call(NamedTuple):
     """All that changes from call to call."""
 
     settings: Any
-    workspace: Any  # the `id` of an ndarray
+    workspace: Any  # its address, at a cache line
     handles: Any  # where a handle on each array lies
 
 
@@ -63,7 +62,7 @@ class Job(NamedTuple):
 
 class Schedule(NamedTuple):
     job: np.ndarray
-    workspace: int  # words
+    workspace: int  # bytes
     launches: list[tuple[int, np.ndarray]]  # the phases of each, and a Part for each thread
 
 
@@ -73,7 +72,6 @@ def record(cls: Any, members: Any = None) -> Any:
 
 
 CALL = record(Call, [record(Settings, [types.float64] * len(Settings._fields)), *[types.int64] * 2])
-pack_call = struct.Struct(f"{len(Settings._fields)}d2q").pack
 
 
 def variant_of(work: Work) -> tuple[Operation, str, tuple[bool, ...]]:
@@ -140,7 +138,7 @@ def schedule(work: Work, field: int, threads: int, team: int) -> Schedule:
         launches = [(SOLVE, np.array([Part(0, tiles.groups, 0)], np.int64))]
         launches[:0] = [(REDUCE, shared(tiles.groups * chunks))] * reduces
         launches += [(MAP, shared(tiles.groups * chunks))] * bool(operation.map)
-    return Schedule(job, nbytes // 8 + 8, launches)  # with room to start at a cache line
+    return Schedule(job, nbytes, launches)
 
 
 def _footprint(work: Work) -> int:

@@ -8,9 +8,8 @@ from numba import cfunc, types
 from ..caching import cached
 from ..operations import Operation
 from . import interleaved, planar, steps
-from .access import fence, load, load_some, locate, moved, past_the_cache, peek, store, store_some
+from .access import fence, load, load_some, locate, moved, past_the_cache, store, store_some
 from .job import CALL, FUSED, MAP, REDUCE, SOLVE, Job, Part, job_types, record
-from .ndarrays import DATA
 from .tiling import Tile, channels_of, row_by_row, sweep, tile_at
 from .vectors import LANES, round_to_float32, round_to_float64
 
@@ -34,13 +33,12 @@ def compile_kernel(
     def kernel(operands: Any, sizes: Any, _: Any, call: Any) -> None:
         """A ufunc's loop over some parts of a job. Numba inlines the functions inside it."""
         job, parts, phases = operands[0][0][0], operands[0][1], sizes[1]
-        settings, array, handles = call[0]
+        settings, workspace, handles = call[0]
         tiling, scratch, chunks = job.tiling, job.scratch, job.tiling.bands * job.tiling.pieces
         inputs, given = (
             locate(job.inputs, handles, job.field),
             locate(job.given, handles, job.field),
         )
-        workspace = (peek(array + DATA) + 63) & -64
         own = workspace + parts[0].scratch
 
         def sum_tile(tile: Tile, pivots: Any) -> Any:

@@ -4,20 +4,17 @@ From Python, asking five arrays for their shapes, strides, types and addresses t
 normalizing a small batch does. The offsets are those that the C APIs of CPython and NumPy fix.
 """
 
-import ctypes
 import functools
-import struct
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import cfunc, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..caching import cached
-from .access import peek
 from .memory import WORD
+from .native import builtin, peek
 from .vectors import inline
 
 _HEAD = object.__basicsize__
@@ -28,11 +25,14 @@ _WRITEABLE = 0x400
 
 _ROOM = 256  # words of a fingerprint: a dozen arrays of nine axes
 
-_new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", types.intp(*[types.intp] * 2))
+_NDARRAY, _NONE = id(np.ndarray), id(None)
+
+_BYTES = types.Object(bytes)
+_new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", _BYTES(types.intp, types.intp))
 
 
 @intrinsic
-def _on_the_stack(typing: Any) -> Any:
+def _room(typing: Any) -> Any:
     """Room for a fingerprint: a pointer to it, and its address."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -64,9 +64,8 @@ def _span(array: int) -> tuple[int, int]:
     return low, high + 8
 
 
-def _fingerprint(values: int, constants: Any) -> int:
-    written, ndarray, none = constants[0]
-    key, address = _on_the_stack()
+def _fingerprint(values: int, written: int, ndarray: int, none: int) -> bytes:
+    key, address = _room()
     count, size = peek(values + _LENGTH), 0
     for position in range(count):
         array = peek(values + ITEMS + 8 * position)
@@ -97,13 +96,8 @@ def _fingerprint(values: int, constants: Any) -> int:
 
 
 @functools.cache
-def _compile() -> Callable[..., bytes]:
-    signature = types.intp(types.intp, types.CPointer(types.UniTuple(types.int64, 3)))
-    compiled = cached(functools.partial(cfunc, signature), _fingerprint, "fingerprint")
-    return ctypes.PYFUNCTYPE(ctypes.py_object)(compiled.address)
-
-
-_CONSTANTS = [struct.pack("3q", written, id(np.ndarray), id(None)) for written in range(4)]
+def _compiled() -> Callable[..., bytes]:
+    return builtin(_fingerprint, _BYTES(*[types.intp] * 4))
 
 
 def fingerprint(values: tuple[Any, ...], written: int) -> bytes:
@@ -114,4 +108,4 @@ def fingerprint(values: tuple[Any, ...], written: int) -> bytes:
     """
     if type(values[0]) is not np.ndarray:
         return b""
-    return _compile()(ctypes.py_object(values), _CONSTANTS[written])
+    return _compiled()(id(values), written, _NDARRAY, _NONE)

@@ -9,9 +9,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numba
 from llvmlite.binding import address_of_symbol
@@ -19,11 +17,6 @@ from llvmlite.binding import address_of_symbol
 # The elements, read or written, that make it worth waking one more thread.
 GRAIN = 150_000
 _WORKQUEUE_GRAIN = 1 << 20  # its launches cost 15 times as much
-
-
-def without_gil(address: int) -> Callable[..., None]:
-    """The C function at an address. Declaring its arguments would cost time on every call."""
-    return ctypes.CFUNCTYPE(None)(address)
 
 
 class Pool:
@@ -40,7 +33,7 @@ class Pool:
         # `numba.get_num_threads` is this behind two locks.
         self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int)(address_of_symbol("get_num_threads"))
         self.set_thread_count = ctypes.PYFUNCTYPE(None)(address_of_symbol("set_num_threads"))
-        self.parallel_for: Any = without_gil(address_of_symbol("numba_parallel_for"))
+        self.parallel_for: int = address_of_symbol("numba_parallel_for")
         self.size = numba.config.NUMBA_NUM_THREADS
         is_workqueue = numba.threading_layer() == "workqueue"
         self.grain = _WORKQUEUE_GRAIN if is_workqueue else GRAIN
