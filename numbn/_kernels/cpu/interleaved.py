@@ -7,8 +7,9 @@ is fetched once for the few rows that are taken together.
 
 from typing import Any
 
-from .access import load, load_some, store, store_some
-from .tiling import Rows, Tile
+from .access import get, load, load_some, put, store, store_some
+from .steps import clear
+from .tiling import Rows, Tile, Tiling
 from .vectors import LANES, blend, inline, plus, widen
 
 # How many rows are taken together: more than of planar data, to share those fetches.
@@ -55,3 +56,35 @@ def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, tabl
 def can_align(tile: Tile) -> bool:
     """Can `apply` store aligned vectors? The columns fix where each one starts."""
     return (tile.start | tile.stride) % LANES == 0
+
+
+@inline
+def to_columns(tiling: Tiling, channels: int, table: Any, columns: Any) -> Any:
+    """A table with each channel's entry in all of its columns."""
+    if tiling.repeats * tiling.spread == 1:
+        return table
+    column = 0
+    for _ in range(tiling.repeats):
+        for channel in range(channels):
+            entry = get(table, channel)
+            for _ in range(tiling.spread):
+                put(columns, column, entry)
+                column += 1
+    return columns
+
+
+@inline
+def to_channels(tiling: Tiling, channels: int, columns: Any, table: Any) -> Any:
+    """A table with the sum of each channel's columns."""
+    if tiling.repeats * tiling.spread == 1:
+        return columns
+    clear(table, channels)
+    column = 0
+    for _ in range(tiling.repeats):
+        for channel in range(channels):
+            total = get(table, channel)
+            for _ in range(tiling.spread):
+                total = plus(total, get(columns, column))
+                column += 1
+            put(table, channel, total)
+    return table

@@ -14,7 +14,6 @@ from . import tiling
 from .memory import Parameters, Streams, Table
 
 REDUCE, SOLVE, MAP = 1, 2, 4  # the phases; a launch does any set of them
-FUSED = REDUCE | SOLVE | MAP
 
 
 class Call(NamedTuple):
@@ -28,9 +27,11 @@ class Call(NamedTuple):
 class Part(NamedTuple):
     """One thread's share of a launch."""
 
-    start: Any  # its tasks: whole groups where the launch solves, or else chunks of groups
+    start: Any  # the range of its tasks
     stop: Any
-    scratch: Any  # the offset of its own tables in the workspace
+    chunks: Any  # how many of a group's make a task: all, or one
+    scratch: Any  # where its scratch is in the workspace
+    tables: Any  # likewise for the first group's partials and coefficients
 
 
 class Scratch(NamedTuple):
@@ -53,7 +54,7 @@ class Job(NamedTuple):
     outputs: Any
     given: Any
     results: Any
-    scratch: Any  # here and in the next two, tables go by their offset in the workspace
+    scratch: Any  # here and in the next two, tables go by their offset from a Part's
     partials: Any  # the sums of each chunk of a group
     coefficients: Any
     group_pitch: Any  # the bytes from one group's partials and coefficients to the next one's
@@ -104,41 +105,41 @@ def job_types(operation: Operation, element: str, present: tuple[bool, ...]) -> 
 def schedule(work: Work, field: int, threads: int, team: int) -> Schedule:
     """The work, shared among the first `threads` of a team."""
     operation, tables = work.operation, job_types(*variant_of(work))
-    reduces = operation.reduction is not None
+    reduces, maps = operation.reduction is not None, operation.map is not None
     tiles = tiling.choose(work.outer, work.channels, work.inner, threads, reduces)
-    chunks, is_fused = tiles.bands * tiles.pieces, tiling.is_fused(tiles, threads)
+    chunks = tiles.bands * tiles.pieces
 
-    # The workspace holds each thread's scratch, then the partials and coefficients of each group.
-    # In a fused launch those last no longer than a task, so they are part of the scratch.
+    # The phases of each launch, the chunks in a task, and the threads that share the tasks.
+    if tiling.is_fused(tiles, threads):
+        launches = [(REDUCE | SOLVE | MAP, chunks, team)]
+    elif not (reduces or work.results):  # each thread may as well solve for itself
+        launches = [(SOLVE | MAP, 1, team)]
+    else:  # solving is too little work to share
+        launches = [(REDUCE, 1, team)] * reduces + [(SOLVE, chunks, 1)] + [(MAP, 1, team)] * maps
+
+    # The workspace holds each thread's scratch, then partials and coefficients. Each group has its
+    # own of those if they must last from launch to launch. If not, each thread has.
     size, columns = tiles.group_size, tiles.group_size * tiles.spread * tiles.repeats
     lengths = zip(tables.scratch, [size] * 2 + [columns] * 3, strict=True)
     *scratch, pitch = itertools.accumulate((table.nbytes(n) for table, n in lengths), initial=0)
     chunk_pitch = tables.partials.nbytes(size)
-    group_pitch = chunks * chunk_pitch + tables.coefficients.nbytes(size)
-    is_private = is_fused or not (reduces or work.results)  # then each thread may solve for itself
-    if is_private:
-        partials, pitch = pitch, pitch + group_pitch
-        nbytes = threads * pitch
-    else:
-        partials = threads * pitch
-        nbytes = partials + tiles.groups * group_pitch
-    offsets = *scratch, partials, partials + chunks * chunk_pitch, group_pitch, chunk_pitch
-    job = np.array(
-        [*tiles, _footprint(work) >= tiling.CACHE, field, *_array_words(work), *offsets], np.int64
-    )
+    room = chunks * chunk_pitch + tables.coefficients.nbytes(size)
+    group_pitch, thread_pitch = (room, 0) if len(launches) > 1 else (0, room)
+    nbytes = threads * (pitch + thread_pitch) + tiles.groups * group_pitch
 
-    def shared(tasks: int) -> np.ndarray:
-        ends = [min(tasks * thread // threads, tasks) for thread in range(team + 1)]
-        return np.array([Part(ends[n], ends[n + 1], n * pitch) for n in range(team)], np.int64)
+    def parts(per_task: int, count: int) -> np.ndarray:
+        tasks, busy = tiles.groups * chunks // per_task, min(count, threads)
+        ends = [min(tasks * n // busy, tasks) for n in range(count + 1)]
+        rows = [
+            Part(ends[n], ends[n + 1], per_task, n * pitch, threads * pitch + n * thread_pitch)
+            for n in range(count)
+        ]
+        return np.array(rows, np.int64)
 
-    launches = [(FUSED, shared(tiles.groups))]
-    if is_private and not is_fused:
-        launches = [(SOLVE | MAP, shared(tiles.groups * chunks))]
-    elif not is_fused:  # solving is too little work to share
-        launches = [(SOLVE, np.array([Part(0, tiles.groups, 0)], np.int64))]
-        launches[:0] = [(REDUCE, shared(tiles.groups * chunks))] * reduces
-        launches += [(MAP, shared(tiles.groups * chunks))] * bool(operation.map)
-    return Schedule(job, nbytes, launches)
+    offsets = *scratch, 0, chunks * chunk_pitch, group_pitch, chunk_pitch
+    words = *tiles, _footprint(work) >= tiling.CACHE, field, *_array_words(work), *offsets
+    shared = [(phases, parts(per_task, count)) for phases, per_task, count in launches]
+    return Schedule(np.array(words, np.int64), nbytes, shared)
 
 
 def _footprint(work: Work) -> int:

@@ -1,15 +1,14 @@
 """Loops for planar data, where a vector holds values of one channel.
 
 Both take a group of channels along a few rows, so that short rows still make long runs in memory.
-A channel's last vector is moved back to end where the channel does. That is far cheaper than a
-masked store: sums drop the lanes that it shares with its neighbour, and maps write them twice.
+Masked loads and stores are slow, so neither uses one where a channel merely ends inside a vector.
 """
 
 from typing import Any
 
-from .access import get, load, load_some, store, store_some, until_aligned, zeros
-from .tiling import Rows, Tile
-from .vectors import LANES, blend, broadcast, inline, mute, plus, widen
+from .access import get, load, load_some, put, store, store_some, until_aligned, zeros
+from .tiling import Rows, Tile, Tiling
+from .vectors import LANES, across, blend, broadcast, inline, mute, plus, widen
 
 # How many rows are taken together. Far beyond eight streams, they evict each other from L1.
 REDUCE_DEPTHS = 4, 4, 2  # for one, two and three inputs
@@ -18,7 +17,12 @@ MAP_DEPTH = 2
 
 @inline
 def reduce(rows: Rows, depth: Any, terms: Any, inputs: Any, pivots: Any, sums: Any) -> None:
-    """Add each channel's terms to its LANES columns of `sums`."""
+    """Add each channel's terms to its LANES columns of `sums`.
+
+    A channel's last vector is moved back to end where the channel does, and the lanes that it then
+    shares with the one before are muted.
+    """
+    alternates = len(zeros(sums)) <= 2 and len(depth) > 1  # two sets hide the additions' latency
     shared = -rows.width % LANES
     for channel in range(rows.channels):
         at = rows.start + channel * rows.inner
@@ -28,14 +32,14 @@ def reduce(rows: Rows, depth: Any, terms: Any, inputs: Any, pivots: Any, sums: A
         while at <= last:
             for row in depth:
                 total = plus(total, terms(widen(load(inputs, at + row * rows.gap)), pivot))
-                if len(total) <= 2:  # too few sums to hide an addition's latency, so keep two sets
+                if alternates:
                     total, other = other, total
             at += LANES
         if shared:
             for row in depth:
                 values = mute(shared, widen(load(inputs, last + row * rows.gap)), pivot)
                 total = plus(total, terms(values, pivot))
-        store(sums, channel * LANES, plus(total, other) if len(total) <= 2 else total)
+        store(sums, channel * LANES, plus(total, other) if alternates else total)
 
 
 @inline
@@ -71,3 +75,17 @@ def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, tabl
 @inline
 def can_align(tile: Tile) -> bool:
     return True
+
+
+@inline
+def to_columns(tiling: Tiling, channels: int, table: Any, columns: Any) -> Any:
+    """These loops broadcast a channel's entry as they need it."""
+    return table
+
+
+@inline
+def to_channels(tiling: Tiling, channels: int, columns: Any, table: Any) -> Any:
+    """A table with the sum of each channel's lanes."""
+    for channel in range(channels):
+        put(table, channel, across(load(columns, channel * LANES)))
+    return table

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..formulas import where
 from .access import addresses, get, load, load_some, moved, put, sample, store, zeros
-from .tiling import PAGE, Tile, Tiling
-from .vectors import LANES, broadcast, inline, plus
+from .tiling import PAGE, Tile
+from .vectors import LANES, broadcast, inline
 
 
 @inline
@@ -47,38 +47,6 @@ def improve_pivots(tile: Tile, pivots: Any, sums: Any) -> bool:
 def clear(table: Any, length: int) -> None:
     for index in range(0, length, LANES):
         store(table, index, zeros(table))
-
-
-@inline
-def to_columns(tiling: Tiling, channels: int, table: Any, columns: Any) -> Any:
-    """A table with each channel's entry in all of its columns."""
-    if tiling.repeats * tiling.spread == 1:
-        return table
-    column = 0
-    for _ in range(tiling.repeats):
-        for channel in range(channels):
-            entry = get(table, channel)
-            for _ in range(tiling.spread):
-                put(columns, column, entry)
-                column += 1
-    return columns
-
-
-@inline
-def to_channels(tiling: Tiling, channels: int, columns: Any, table: Any) -> Any:
-    """A table with the sum of each channel's columns."""
-    if tiling.repeats * tiling.spread == 1:
-        return columns
-    clear(table, channels)
-    column = 0
-    for _ in range(tiling.repeats):
-        for channel in range(channels):
-            total = get(table, channel)
-            for _ in range(tiling.spread):
-                total = plus(total, get(columns, column))
-                column += 1
-            put(table, channel, total)
-    return table
 
 
 @inline

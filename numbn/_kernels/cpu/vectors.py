@@ -156,6 +156,22 @@ def plus(typing: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
+def across(typing: Any, vectors: Any) -> Any:
+    """The sum of each vector's lanes, taken pairwise."""
+
+    def add_lanes(builder: Builder, vector: Value) -> Value:
+        for gap in (4, 2, 1):
+            partners = lanes_of(INT32)([lane ^ gap for lane in range(LANES)])
+            vector = builder.fadd(vector, builder.shuffle_vector(vector, vector, partners))
+        return builder.extract_element(vector, INT32(0))
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return _each(builder, lambda vector: add_lanes(builder, vector), *arguments)
+
+    return types.UniTuple(vectors.dtype.element, len(vectors))(vectors), emit
+
+
+@intrinsic
 def blend(typing: Any, count: Any, first: Any, rest: Any) -> Any:
     """Of two tuples of vectors, the first `count` lanes of one and the rest of the other."""
 
