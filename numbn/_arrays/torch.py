@@ -1,6 +1,10 @@
 """PyTorch tensors. This is imported only once the user has passed one."""
 
+import ctypes
 import functools
+import math
+import mmap
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,6 +17,14 @@ from .gpu import Gpu
 from .library import Array, Axes, Launch, Library, Spec, dense_strides
 
 _NAMES = {getattr(torch, name): name for name in _float_types.NAMES}
+_FRESH_FROM = 32 << 20  # bytes. `malloc` maps so large a block anew every time
+
+
+def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """As NumPy does for its arrays. Faulting in small pages takes longer than the work itself."""
+    start = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 class Torch(Library):
@@ -35,13 +47,10 @@ class Torch(Library):
 
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
         strides = dense_strides(shape, order, 1)
-        return functools.partial(
-            torch.empty_strided,
-            shape,
-            strides,
-            dtype=getattr(torch, dtype.name),
-            device=self.device,
-        )
+        options = {"dtype": getattr(torch, dtype.name), "device": self.device}
+        empty = functools.partial(torch.empty_strided, shape, strides, **options)
+        is_fresh = self.device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _FRESH_FROM
+        return (lambda: _on_huge_pages(empty())) if is_fresh and sys.platform == "linux" else empty
 
     def copy(self, target: Array, source: Array) -> None:
         target.detach().copy_(source.detach())

@@ -7,7 +7,7 @@ alone. The groups and the order of work change no bits, and are fitted to the th
 import math
 from typing import Any, NamedTuple
 
-from .vectors import LANES, inline
+from .vectors import LANES, inline, pasted
 
 # Sizes, in elements.
 LINE = 2 * LANES  # a cache line of float32
@@ -114,20 +114,20 @@ def is_fused(tiling: Tiling, threads: int) -> bool:
     return whole or tiling.groups % threads == 0 or tiling.groups >= 8 * threads
 
 
-@inline
+@pasted
 def share(total: int, part: int, parts: int) -> tuple[int, int]:
     """Where one of several even shares starts and stops."""
     return total * part // parts, total * (part + 1) // parts
 
 
-@inline
+@pasted
 def channels_of(tiling: Tiling, group: int) -> tuple[int, int]:
     """A group's first channel, and how many it has."""
     first = group * tiling.group_size
     return first, min(tiling.group_size, tiling.channels - first)
 
 
-@inline
+@pasted
 def _staggered(count: int) -> int:
     """The odd number at or below `count`. Streams a power of two apart compete for cache sets."""
     return count - 1 | 1
@@ -151,7 +151,7 @@ def tile_at(tiling: Tiling, planar: bool, group: int, chunk: int) -> Tile:
     return Tile(first, channels, values, start, rows, stride, inner, width, rest)
 
 
-@inline
+@pasted
 def sweep(loop: Any, tile: Tile, depth: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
     """Run a loop over a tile's rows, taking one from each of `len(depth)` far-apart stretches.
 
@@ -168,7 +168,7 @@ def sweep(loop: Any, tile: Tile, depth: tuple[int, ...], arguments: tuple[Any, .
     row_by_row(loop, tile, stretch * len(depth), arguments)
 
 
-@inline
+@pasted
 def row_by_row(loop: Any, tile: Tile, first: int, arguments: tuple[Any, ...]) -> None:
     for row in range(first, tile.rows + (tile.rest > 0)):
         start, width = tile.start + row * tile.stride, tile.width if row < tile.rows else tile.rest

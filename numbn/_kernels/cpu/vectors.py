@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import (
     intrinsic,
@@ -35,6 +35,8 @@ Builder = Any
 inline = register_jitable(
     forceinline=True, error_model="numpy", no_cfunc_wrapper=True, no_rewrites=True
 )
+# A part that only passes work on. Numba would optimize all that it calls again, so it is pasted in.
+pasted = njit(inline="always")
 
 
 class Vector(types.Type):
