@@ -129,6 +129,7 @@ def measure(name: str, dtype: str, device: str = "cuda") -> dict[str, Cell]:
 class Gpu:
     params = (list(SHAPES), OPERATIONS, list(DTYPES))
     param_names = ("shape", "operation", "dtype")
+    unit = "ratio"
     timeout = 300
 
     def setup(self, shape: str, operation: str, dtype: str) -> None:
@@ -136,11 +137,8 @@ class Gpu:
             raise NotImplementedError("needs a GPU, numba-cuda, and PyTorch built for CUDA")
         self.cell = measure(shape, dtype)[operation]
 
-    def track_speedup_over_pytorch(self, *_: str) -> float:
-        return self.cell.pytorch / self.cell.ours
+    def track_time_over_pytorch(self, *_: str) -> float:
+        return self.cell.ours / self.cell.pytorch
 
-    def track_share_of_the_copys_bandwidth(self, *_: str) -> float:
-        return self.cell.copy / self.cell.ours
-
-    track_speedup_over_pytorch.unit = "ratio"  # type: ignore[attr-defined]
-    track_share_of_the_copys_bandwidth.unit = "ratio"  # type: ignore[attr-defined]
+    def track_time_over_copy(self, *_: str) -> float:
+        return self.cell.ours / self.cell.copy

@@ -93,7 +93,7 @@ def _speedup(seconds: dict[str, float]) -> float:
 
 
 class _AgainstPyTorch:
-    unit = "× torch.nn"
+    unit = "× torch.nn's time"
     timeout = 300
 
     def setup(self, *_: str) -> None:
@@ -105,16 +105,16 @@ class Layers(_AgainstPyTorch):
     params = (list(GRID), PASSES)
     param_names = ("shape", "passes")
 
-    def track_speedup(self, shape: str, passes: str) -> float:
-        return _speedup(race_layers(shape, passes))
+    def track_time_over_pytorch(self, shape: str, passes: str) -> float:
+        return 1 / _speedup(race_layers(shape, passes))
 
 
 class Steps(_AgainstPyTorch):
     params = (list(NETWORKS),)
     param_names = ("network",)
 
-    def track_speedup(self, network: str) -> float:
-        return _speedup(race_steps(network))
+    def track_time_over_pytorch(self, network: str) -> float:
+        return 1 / _speedup(race_steps(network))
 
 
 def main() -> None:

@@ -137,6 +137,9 @@ def _staggered(count: int) -> int:
 def tile_at(tiling: Tiling, planar: bool, group: int, chunk: int) -> Tile:
     first, channels = channels_of(tiling, group)
     top, bottom = share(tiling.outer, chunk // tiling.pieces, tiling.bands)
+    if not planar:  # whole repeats, so that each band starts aligned
+        top -= top % tiling.repeats
+        bottom -= bottom % tiling.repeats if bottom < tiling.outer else 0
     left, right = share(tiling.inner, chunk % tiling.pieces, tiling.pieces)
     rows, width, inner = bottom - top, right - left, tiling.inner
     values, stride, rest = rows * width, tiling.channels * inner, 0
