@@ -12,7 +12,9 @@ def draw(cells: Sequence[Any], dtype: str, path: Path) -> None:
 
     matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "numbn"})
     figure = Figure(figsize=(10, 4.2), layout="constrained")
-    figure.suptitle(f"numbn's speed over the fastest peer for each shape, {dtype}")
+    figure.suptitle(
+        f"numbn's speed over the fastest peer for each shape, {dtype}; each panel to its own scale"
+    )
     operations = dict.fromkeys(cell.operation for cell in cells)
     (panels,) = figure.subplots(1, len(operations), sharey=True, squeeze=False)
     for axes, operation in zip(panels, operations, strict=True):

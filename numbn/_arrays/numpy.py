@@ -13,8 +13,7 @@ from .._kernels import cpu
 from .._kernels.operations import Work
 from .library import Array, Axes, Launch, Library, Spec, dense_strides
 
-_PAGE = 4096
-_ALIGNED_FROM = 64 * _PAGE  # bytes
+_ALIGNED_FROM = 64 * cpu.PAGE  # bytes
 
 
 class NumPy(Library):
@@ -38,16 +37,15 @@ class NumPy(Library):
                 return functools.partial(np.empty, shape, dtype)
             return lambda: np.ndarray(shape, dtype, strides=strides)
 
-        offsets = itertools.cycle(
-            [0, _PAGE // 2]
-        )  # two outputs in step would compete for the cache
+        offsets = itertools.cycle([0, cpu.PAGE // 2])
 
         def at_a_page() -> Array:
             """From `malloc`, an output would start just after its input, modulo a page. Half its
             stores would then straddle cache lines, and loads would wait for them as if they
-            overlapped. Maps run a fifth faster without that."""
-            memory = np.empty(nbytes + _PAGE, np.uint8)
-            start = (next(offsets) - self.address(memory)) % _PAGE
+            overlapped. Maps run a fifth faster without that. Every other one starts half a page
+            on, since the two outputs of a call would compete for the cache too."""
+            memory = np.empty(nbytes + cpu.PAGE, np.uint8)
+            start = (next(offsets) - self.address(memory)) % cpu.PAGE
             return np.ndarray(shape, dtype, memory, start, strides)
 
         return at_a_page

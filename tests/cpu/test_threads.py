@@ -48,10 +48,10 @@ def environment_for(layer):
 def test_python_threads_and_forked_children(layer):
     code = """
         case = random_case(rng, (16, 20, 4000))
-        expected = digest(case)
+        with ThreadPoolExecutor(8) as threads:  # these also race to plan, and to start the pool
+            (expected,) = set(threads.map(digest, [case] * 24))
+        assert digest(case) == expected
         print(numba.threading_layer())
-        with ThreadPoolExecutor(8) as threads:
-            assert set(threads.map(digest, [case] * 24)) == {expected}
         with multiprocessing.get_context("fork").Pool(2) as children:
             assert children.map_async(digest, [case] * 2).get(120) == [expected] * 2
     """

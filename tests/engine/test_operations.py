@@ -96,7 +96,7 @@ def test_any_shape_axes_strides_and_types(device, dtype):
         (70_001, 3),  # narrow rows read as one, and a short last one
         (20_011, 5, 3),
         (2500, 130),
-        (1100, 1030),  # groups and bands
+        (260, 8300),  # groups and bands
         (8, 40_001),
     ],
     ids=str,

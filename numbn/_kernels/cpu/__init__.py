@@ -2,5 +2,6 @@
 
 from . import ndarrays
 from .launcher import Launcher
+from .tiling import PAGE
 
-__all__ = ["Launcher", "ndarrays"]
+__all__ = ["PAGE", "Launcher", "ndarrays"]

@@ -9,7 +9,8 @@ from typing import Any
 
 from .access import get, load, load_some, put, store, store_some
 from .steps import clear
-from .tiling import Rows, Tile, Tiling
+from .tiles import Rows, Tile
+from .tiling import Tiling
 from .vectors import LANES, blend, inline, plus, widen
 
 # How many rows are taken together: more than of planar data, to share those fetches.

@@ -10,7 +10,7 @@ from ..operations import Operation
 from . import interleaved, planar, steps
 from .access import fence, load, load_some, locate, moved, past_the_cache, store, store_some
 from .job import CALL, MAP, REDUCE, SOLVE, Job, Part, job_types, record
-from .tiling import Tile, channels_of, row_by_row, sweep, tile_at
+from .tiles import Tile, channels_of, row_by_row, sweep, tile_at
 from .vectors import LANES, round_to_float32, round_to_float64
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numba
 
 from ..operations import Work
-from . import job, ndarrays, threads, tiling
+from . import job, ndarrays, program, threads, tiling
 from .kernel import compile_kernel
-from .program import Program
+from .scheduling import schedule
 
 
 class Launcher:
@@ -28,16 +28,16 @@ class Launcher:
         thread_count: Callable[[], int] | None = None,
     ) -> None:
         operation, _, present = variant = job.variant_of(work)
-        kernel = compile_kernel(*variant, tiling.is_planar(work.outer, work.inner)).address
+        kernel = compile_kernel(*variant, tiling.is_planar(work.outer, work.inner))
         self._address, self._thread_count = address, thread_count
         field = 0 if address else ndarrays.DATA
-        self._on = functools.cache(functools.partial(_program, kernel, work, field))
+        self._on = functools.cache(functools.partial(_bind, kernel, work, field))
 
         passes = 2 if operation.reduction and operation.map else 1
         streams = passes * sum(present) + operation.outputs
         self._traffic = work.outer * work.channels * work.inner * streams
         is_small = self._traffic < 2 * threads.GRAIN or numba.config.NUMBA_NUM_THREADS == 1
-        self._run = self._on(1, 1).run if is_small else self._share
+        self._run = self._on(1, 1) if is_small else self._share
 
     def launch(self, arrays: tuple[Any, ...], settings: Sequence[float]) -> None:
         if address := self._address:
@@ -49,14 +49,14 @@ class Launcher:
     def _share(self, *arguments: float) -> None:
         wanted = self._thread_count() if self._thread_count else 0
         if wanted == 1 or not (pool := threads.pool()):
-            return self._on(1, 1).run(*arguments)
+            return self._on(1, 1)(*arguments)
         usual = pool.thread_count()
         team = min(wanted, pool.size) or usual  # OpenMP is slow to change a team's size
         busy = min(team, self._traffic // pool.grain)
         if busy < 2 or (pool.turn and not pool.turn.acquire(blocking=False)):
-            return self._on(1, 1).run(*arguments)
+            return self._on(1, 1)(*arguments)
         try:
-            return self._on(busy, team).run(*arguments)
+            return self._on(busy, team)(*arguments)
         finally:
             if pool.turn:
                 pool.turn.release()
@@ -64,6 +64,6 @@ class Launcher:
                 pool.set_thread_count(usual)
 
 
-def _program(kernel: int, work: Work, field: int, busy: int, team: int) -> Program:
+def _bind(kernel: Any, work: Work, field: int, busy: int, team: int) -> Callable[..., None]:
     pool = threads.pool() if team > 1 else None
-    return Program(kernel, job.schedule(work, field, busy, team), pool.parallel_for if pool else 0)
+    return program.bind(kernel, schedule(work, field, busy, team), pool.parallel_for if pool else 0)

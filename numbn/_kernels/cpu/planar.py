@@ -7,7 +7,8 @@ Masked loads and stores are slow, so neither uses one where a channel merely end
 from typing import Any
 
 from .access import get, load, load_some, put, store, store_some, until_aligned, zeros
-from .tiling import Rows, Tile, Tiling
+from .tiles import Rows, Tile
+from .tiling import Tiling
 from .vectors import LANES, across, blend, broadcast, inline, mute, plus, widen
 
 # How many rows are taken together. Far beyond eight streams, they evict each other from L1.

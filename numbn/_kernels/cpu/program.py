@@ -2,28 +2,30 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba import types
 
 from ..formulas import Settings
-from .job import Call, Part, Schedule
+from .job import Call, Part
 from .native import builtin, call_at, on_the_stack, peek
+from .scheduling import Schedule
 
 _PART_BYTES = 8 * len(Part._fields)
 _allocate = types.ExternalFunction("PyMem_RawMalloc", types.intp(types.intp))
 _free = types.ExternalFunction("PyMem_RawFree", types.void(types.intp))
 
 
-class Program:
-    """`run(handles, *settings)` does the work. It holds bare addresses, so keep this alive."""
-
-    def __init__(self, kernel: int, schedule: Schedule, parallel_for: int) -> None:
-        words = [kernel, parallel_for, schedule.workspace, len(schedule.launches)]
-        for phases, parts in schedule.launches:
-            words += schedule.job.ctypes.data, parts.ctypes.data, len(parts), phases
-        self._schedule, self._words = schedule, np.array(words, np.int64)
-        self.run = functools.partial(_compiled(), self._words.ctypes.data)
+def bind(kernel: Any, schedule: Schedule, parallel_for: int) -> Callable[..., None]:
+    """A function of where the handles lie, and the settings, that does the work."""
+    words = [kernel.address, parallel_for, schedule.workspace, len(schedule.launches)]
+    for phases, parts in schedule.launches:
+        words += schedule.job.ctypes.data, parts.ctypes.data, len(parts), phases
+    program = np.array(words, np.int64)
+    run = functools.partial(_compiled(), program.ctypes.data)
+    vars(run)["owned"] = kernel, schedule, program  # it passes only their addresses
+    return run
 
 
 def _run(words: int, handles: int, eps: float, decay: float, ddof: float) -> None:

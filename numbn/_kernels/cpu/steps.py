@@ -4,7 +4,8 @@ from typing import Any
 
 from ..formulas import where
 from .access import addresses, get, load, load_some, moved, put, sample, store, zeros
-from .tiling import PAGE, Tile
+from .tiles import Tile
+from .tiling import PAGE
 from .vectors import LANES, broadcast, inline
 
 

@@ -16,7 +16,9 @@ from llvmlite.binding import address_of_symbol
 
 # The elements, read or written, that make it worth waking one more thread.
 GRAIN = 150_000
-_WORKQUEUE_GRAIN = 1 << 20  # its launches cost 15 times as much
+_WORKQUEUE_GRAIN = 1 << 20  # its launches cost far more
+
+_workqueue_turn = threading.Lock()  # it aborts the process if two threads launch at once
 
 
 class Pool:
@@ -37,8 +39,7 @@ class Pool:
         self.size = numba.config.NUMBA_NUM_THREADS
         is_workqueue = numba.threading_layer() == "workqueue"
         self.grain = _WORKQUEUE_GRAIN if is_workqueue else GRAIN
-        # The workqueue aborts the process if two threads launch at once.
-        self.turn = threading.Lock() if is_workqueue else None
+        self.turn = _workqueue_turn if is_workqueue else None
 
 
 _start = functools.cache(Pool)

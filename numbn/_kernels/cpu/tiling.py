@@ -5,16 +5,15 @@ alone. The groups and the order of work change no bits, and are fitted to the th
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .vectors import LANES, inline, pasted
+from .vectors import LANES
 
 # Sizes, in elements.
 LINE = 2 * LANES  # a cache line of float32
 PLANAR_FROM = 32  # the `inner` from which a channel's own values fill vectors well
 NARROW = 64  # an interleaved row below this is not worth a loop of its own
-COLUMNS = 1024  # of an interleaved tile, so that its tables fit in the L1 cache
-RUN = 8192  # of a planar tile's row: the prefetcher is slow to pick up each new one
+RUN = 8192  # of a tile's row: the prefetcher is slow to pick up a new one, and overshoots its end
 LONG = 1024  # a channel's row from which a quarter is worth a stream of its own
 CHUNK = 1 << 16  # of a tile, to outweigh its setting up
 DEPTH = 512  # of one channel in a tile, to outweigh its partial sums
@@ -34,28 +33,6 @@ class Tiling(NamedTuple):
     pieces: int  # how many parts `inner` is cut into; a chunk is a piece of a band
     repeats: int  # how many narrow interleaved rows are read as one
     spread: int  # how many columns of sums one channel of one row has
-
-
-class Tile(NamedTuple):
-    first: int  # channel
-    channels: int
-    values: int  # of each channel
-    start: int  # the index of its first element
-    rows: int
-    stride: int  # from row to row
-    inner: int  # from channel to channel
-    width: int  # planar: of one channel's piece of a row. Interleaved: of the row
-    rest: int  # the width of a last, short row
-
-
-class Rows(NamedTuple):
-    """Rows of a tile that a loop takes together."""
-
-    start: int
-    gap: int  # from one to the next
-    width: int
-    channels: int
-    inner: int
 
 
 def is_planar(outer: int, inner: int) -> bool:
@@ -80,12 +57,12 @@ def _chunks(values: int, group_size: int) -> int:
 
 def choose(outer: int, channels: int, inner: int, threads: int, reduces: bool) -> Tiling:
     planar, row = is_planar(outer, inner), channels * inner
-    group_size = min(max((RUN if planar else COLUMNS) // max(inner, 1), 1), channels)
+    group_size = min(max(RUN // max(inner, 1), 1), channels)
     if reduces:
         chunks = _chunks(outer * inner, group_size)
     else:  # no bits depend on chunks, so each thread streams one stretch of memory
         chunks = threads if outer >= 2 * threads or channels < 8 * threads else 1
-        group_size = min(COLUMNS, channels) if planar else group_size
+        group_size = min(RUN, channels) if planar else group_size
 
     bands = max(min(chunks, outer), 1)
     if reduces and inner >= LONG and 0 < outer < 4 * bands:
@@ -112,67 +89,3 @@ def is_fused(tiling: Tiling, threads: int) -> bool:
     """Can the threads take whole groups evenly? Then each maps what it has just read."""
     whole = tiling.bands * tiling.pieces == 1
     return whole or tiling.groups % threads == 0 or tiling.groups >= 8 * threads
-
-
-@pasted
-def share(total: int, part: int, parts: int) -> tuple[int, int]:
-    """Where one of several even shares starts and stops."""
-    return total * part // parts, total * (part + 1) // parts
-
-
-@pasted
-def channels_of(tiling: Tiling, group: int) -> tuple[int, int]:
-    """A group's first channel, and how many it has."""
-    first = group * tiling.group_size
-    return first, min(tiling.group_size, tiling.channels - first)
-
-
-@pasted
-def _staggered(count: int) -> int:
-    """The odd number at or below `count`. Streams a power of two apart compete for cache sets."""
-    return count - 1 | 1
-
-
-@inline
-def tile_at(tiling: Tiling, planar: bool, group: int, chunk: int) -> Tile:
-    first, channels = channels_of(tiling, group)
-    top, bottom = share(tiling.outer, chunk // tiling.pieces, tiling.bands)
-    if not planar:  # whole repeats, so that each band starts aligned
-        top -= top % tiling.repeats
-        bottom -= bottom % tiling.repeats if bottom < tiling.outer else 0
-    left, right = share(tiling.inner, chunk % tiling.pieces, tiling.pieces)
-    rows, width, inner = bottom - top, right - left, tiling.inner
-    values, stride, rest = rows * width, tiling.channels * inner, 0
-    start = top * stride + first * inner + left
-    if not planar:
-        row, repeats = channels * inner, tiling.repeats
-        rows, rest = rows // repeats, rows % repeats * row
-        width, stride = row * repeats, stride * repeats
-    elif rows == 1 and width >= LONG:  # four rows, and a rest that fills at least one vector
-        stride = _staggered((width - LANES) // (4 * LINE)) * LINE
-        rows, width, rest = 4, stride, width - 4 * stride
-    return Tile(first, channels, values, start, rows, stride, inner, width, rest)
-
-
-@pasted
-def sweep(loop: Any, tile: Tile, depth: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-    """Run a loop over a tile's rows, taking one from each of `len(depth)` far-apart stretches.
-
-    The prefetcher follows each stretch as a stream of its own, and several streams get up to twice
-    one's bandwidth from memory. Adjacent rows taken together would confuse it.
-    """
-    stretch = tile.rows // len(depth)
-    if stretch > 16:
-        stretch = _staggered(stretch)
-    gap = stretch * tile.stride
-    for row in range(stretch):
-        start = tile.start + row * tile.stride
-        loop(Rows(start, gap, tile.width, tile.channels, tile.inner), depth, *arguments)
-    row_by_row(loop, tile, stretch * len(depth), arguments)
-
-
-@pasted
-def row_by_row(loop: Any, tile: Tile, first: int, arguments: tuple[Any, ...]) -> None:
-    for row in range(first, tile.rows + (tile.rest > 0)):
-        start, width = tile.start + row * tile.stride, tile.width if row < tile.rows else tile.rest
-        loop(Rows(start, 0, width, tile.channels, tile.inner), (0,), *arguments)
