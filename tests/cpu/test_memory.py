@@ -67,3 +67,13 @@ def test_no_vector_reaches_past_the_end_of_an_array():
                 _, stats = numbn.batch_norm_forward(x, gamma, beta, **options)
                 numbn.batch_norm_backward(gy, x, gamma, stats, out=gy)
     """)
+
+
+@pytest.mark.parametrize("width", [40, 41])
+def test_a_value_that_two_vectors_hold_counts_once_even_if_infinite(width):
+    x = np.ones((2, 2, width), "f4")
+    x[0, 0, 39] = np.inf
+    ggamma = numbn.fixed_batch_norm_backward(np.ones_like(x), x, None, [0.0] * 2, [1.0] * 2, eps=0)[
+        1
+    ]
+    np.testing.assert_array_equal(ggamma, [np.inf, 2 * width])

@@ -48,6 +48,10 @@ def test_an_output_that_shares_memory_has_no_fingerprint(read, written):
     assert fingerprint((x, out), 0)
 
 
+def test_arrays_that_only_touch_have_one():
+    assert fingerprint(tuple(np.ones((2, 3), "f2")), 1)
+
+
 def test_an_output_that_is_the_input_differs_from_one_that_is_not():
     x, y = np.ones(3), np.ones(3)
     calls = (x, y, x), (x, y, y), (x, y, y.copy())

@@ -160,6 +160,7 @@ class Table(Memory):
     """Workspace with `size` numbers for each channel or column, padded to whole vectors.
 
     The vectors that are used together lie together, so a loop needs one pointer for them all.
+    Loads and stores are of whole vectors, at an index that LANES divides.
     """
 
     words = 1

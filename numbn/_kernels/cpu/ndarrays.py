@@ -21,6 +21,7 @@ _HEAD = object.__basicsize__
 _TYPE, _LENGTH, ITEMS = _HEAD - 8, _HEAD, tuple.__basicsize__  # of any object, and of a tuple
 DATA, _RANK, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 56, 8)
 _TYPE_CODES = _HEAD + 8  # of a dtype: its kind, character, byte order and number
+_ITEMSIZE = _HEAD + 24
 _WRITEABLE = 0x400
 
 _ROOM = 256  # words of a fingerprint: a dozen arrays of nine axes
@@ -55,13 +56,13 @@ def _axis(array: int, axis: int) -> tuple[int, int]:
 
 @inline
 def _span(array: int) -> tuple[int, int]:
-    """Bounds on the addresses in an array of any float type."""
+    """The address of its first byte, and the one after its last."""
     low = high = peek(array + DATA)
     for axis in range(_rank(array)):
         size, stride = _axis(array, axis)
         reach = (size - 1) * stride
         low, high = (low, high + reach) if reach > 0 else (low + reach, high)
-    return low, high + 8
+    return low, high + peek(peek(array + _DTYPE) + _ITEMSIZE)
 
 
 def _fingerprint(values: int, written: int, ndarray: int, none: int) -> bytes:

@@ -1,7 +1,7 @@
 """Loops for planar data, where a vector holds values of one channel.
 
 Both take a group of channels along a few rows, so that short rows still make long runs in memory.
-Masked loads and stores are slow, so neither uses one where a channel merely ends inside a vector.
+Masked loads and stores are slow, so only the ends of such a run have them.
 """
 
 from typing import Any

@@ -52,6 +52,7 @@ def schedule(work: Work, field: int, threads: int, team: int) -> Schedule:
         ]
         return np.array(rows, np.int64)
 
+    # The Job, field by field.
     offsets = *scratch, 0, chunks * chunk_pitch, group_pitch, chunk_pitch
     words = *tiles, _footprint(work) >= tiling.CACHE, field, *_array_words(work), *offsets
     shared = [(phases, parts(per_task, count)) for phases, per_task, count in launches]

@@ -66,7 +66,7 @@ def can_stream(inputs: Any, outputs: Any) -> bool:
 def keep_sums(tile: Tile, pivots: Any, sums: Any, partial: Any) -> None:
     count = broadcast((float(tile.values),))
     for channel in range(0, tile.channels, LANES):
-        store(partial, channel, count + load(pivots, channel) + load(sums, channel))
+        store(partial, channel, (*count, *load(pivots, channel), *load(sums, channel)))
 
 
 @inline

@@ -34,7 +34,9 @@ class Pool:
 
         # `numba.get_num_threads` is this behind two locks.
         self.thread_count = ctypes.PYFUNCTYPE(ctypes.c_int)(address_of_symbol("get_num_threads"))
-        self.set_thread_count = ctypes.PYFUNCTYPE(None)(address_of_symbol("set_num_threads"))
+        self.set_thread_count = ctypes.PYFUNCTYPE(None, ctypes.c_int)(
+            address_of_symbol("set_num_threads")
+        )
         self.parallel_for: int = address_of_symbol("numba_parallel_for")
         self.size = numba.config.NUMBA_NUM_THREADS
         is_workqueue = numba.threading_layer() == "workqueue"

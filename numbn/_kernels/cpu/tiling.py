@@ -17,7 +17,7 @@ RUN = 8192  # of a tile's row: the prefetcher is slow to pick up a new one, and 
 LONG = 1024  # a channel's row from which a quarter is worth a stream of its own
 CHUNK = 1 << 16  # of a tile, to outweigh its setting up
 DEPTH = 512  # of one channel in a tile, to outweigh its partial sums
-MOST_CHUNKS = 256
+MOST_CHUNKS = 256  # or up to four times that, where each row is a band
 
 CACHE = 24_000_000  # bytes of a call's arrays from which its outputs would leave the cache anyway
 PAGE = 4096  # bytes. Addresses a multiple of this apart compete for a place in the L1 cache

@@ -186,18 +186,13 @@ def blend(typing: Any, count: Any, first: Any, rest: Any) -> Any:
 
 @intrinsic
 def mute(typing: Any, count: Any, values: Any, pivot: Any) -> Any:
-    """Values whose first `count` lanes add nothing to a sum: the cotangents there are 0, or if
-    there are none, x is the pivot."""
+    """Values whose first `count` lanes add nothing to a sum: x is the pivot, and the rest are 0."""
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
-        mask, (x, *cotangents) = (
-            lanes_below(builder, arguments[0]),
-            cgutils.unpack_tuple(builder, arguments[1]),
-        )
-        muted = [builder.select(mask, value.type(None), value) for value in cotangents]
-        return cgutils.pack_array(
-            builder, [x if muted else builder.select(mask, arguments[2], x), *muted]
-        )
+        count, loud, pivot = arguments
+        silent = builder.insert_value(loud.type(None), pivot, 0)
+        mask = lanes_below(builder, count)
+        return _each(builder, lambda a, b: builder.select(mask, a, b), silent, loud)
 
     return values(types.intp, values, pivot), emit
 
