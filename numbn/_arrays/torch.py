@@ -17,13 +17,16 @@ from .gpu import Gpu
 from .library import Array, Axes, Launch, Library, Spec, dense_strides
 
 _NAMES = {getattr(torch, name): name for name in _float_types.NAMES}
-_FRESH_FROM = 32 << 20  # bytes. `malloc` maps so large a block anew every time
+_HUGE_FROM = 4 << 20  # bytes
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """As NumPy does for its arrays. Faulting in small pages takes longer than the work itself."""
-    start = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE)
-    ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    """As NumPy does for its arrays. `malloc` often maps a large block anew, and faulting that in by
+    small pages takes longer than the work itself."""
+    if _madvise:
+        start = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE)
+        _madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
     return tensor
 
 
@@ -49,8 +52,8 @@ class Torch(Library):
         strides = dense_strides(shape, order, 1)
         options = {"dtype": getattr(torch, dtype.name), "device": self.device}
         empty = functools.partial(torch.empty_strided, shape, strides, **options)
-        is_fresh = self.device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _FRESH_FROM
-        return (lambda: _on_huge_pages(empty())) if is_fresh and sys.platform == "linux" else empty
+        is_large = self.device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _HUGE_FROM
+        return (lambda: _on_huge_pages(empty())) if is_large else empty
 
     def copy(self, target: Array, source: Array) -> None:
         target.detach().copy_(source.detach())
