@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,9 +18,6 @@ class Gpu(Library):
     @abc.abstractmethod
     def stream(self) -> int:
         """The handle of the stream to work on now."""
-
-    def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        return tuple([a if a is None else (a.shape, a.strides, a.dtype) for a in arrays])
 
     def spec(self, array: Array) -> Spec:
         return Spec(tuple(array.shape), tuple(array.strides), array.dtype)

@@ -70,6 +70,7 @@ def dense_strides(shape: Sequence[int], order: Axes, itemsize: int) -> tuple[int
 class Library(Protocol):
     def key(self, arrays: Sequence[Array | None]) -> Hashable:
         """A quick stand-in for the arrays' specs: equal keys mean equal specs."""
+        return tuple([a if a is None else (a.shape, a.strides, a.dtype) for a in arrays])
 
     def spec(self, array: Array) -> Spec: ...
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,6 @@ _ALIGNED_FROM = 64 * cpu.PAGE  # bytes
 class NumPy(Library):
     def __str__(self) -> str:
         return "a NumPy array"
-
-    def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        return tuple([a if a is None else (a.shape, a.strides, a.dtype) for a in arrays])
 
     def spec(self, array: Array) -> Spec:
         return Spec(array.shape, array.strides, array.dtype)
