@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 
 
 def run_python(code, cwd=ROOT, **environment):

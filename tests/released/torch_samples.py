@@ -1,0 +1,49 @@
+"""The PyTorch models behind the recorded samples. Their pickles name the classes here."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+import numbn.torch
+
+
+class Subclass(nn.BatchNorm2d):
+    def describe(self):
+        return "a subclass"
+
+
+class AnyRank(_BatchNorm):
+    def _check_input_dim(self, input):
+        pass
+
+
+def conv_and_norm():
+    return nn.Sequential(OrderedDict(conv=nn.Conv2d(2, 3, 3, bias=False), bn=nn.BatchNorm2d(3)))
+
+
+def input_of(name):
+    shape = {"1d": (4, 2), "3d": (2, 2, 3, 3, 3)}.get(name, (2, 2, 5, 5))
+    return torch.arange(float(torch.Size(shape).numel())).sin().reshape(shape)
+
+
+def models(folded_file):
+    torch.manual_seed(0)
+    convert = numbn.torch.convert
+    found = {
+        "1d": numbn.torch.BatchNorm1d(2),
+        "2d": numbn.torch.BatchNorm2d(2, momentum=None),
+        "3d": numbn.torch.BatchNorm3d(2, affine=False),
+        "sync": numbn.torch.SyncBatchNorm(2),
+        "converted": convert(conv_and_norm()),
+        "subclass": convert(Subclass(2)),
+        "synchronized subclass": convert(Subclass(2), sync=True),
+        "any rank": convert(AnyRank(2)),
+    }
+    for name, model in found.items():
+        model(3 * input_of(name) + 1)
+        model.eval()
+    found["folded"] = numbn.torch.fold(found["converted"], input_of("folded"))[0]
+    found["loaded"] = numbn.torch.load_folded(conv_and_norm().eval(), folded_file)
+    return found
