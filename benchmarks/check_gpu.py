@@ -20,8 +20,8 @@ _WORKERS = min(os.cpu_count() or 1, 8)  # each takes a CUDA context
 
 
 def _compile(number: int) -> None:
-    from numbn._kernels.cuda import hardware
-    from tests.cuda.variants import everything
+    from numbn._engine.cuda import hardware
+    from tests.engine.cuda.variants import everything
 
     with hardware.using(0):
         hardware.compiled(everything()[number])
@@ -29,7 +29,7 @@ def _compile(number: int) -> None:
 
 def compile_kernels(deadline: float) -> None:
     """In parallel, into the disk cache. Any that are left compile on first use."""
-    from tests.cuda.variants import everything
+    from tests.engine.cuda.variants import everything
 
     count = len(everything())
     print(f"Compiling {count} kernels", flush=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numba
 
-from numbn._arrays.numpy import NUMPY
+from numbn._engine.arrays.numpy import NUMPY
 
 from .grid import Batch
 

@@ -7,11 +7,9 @@ cotangent of None is 0.
 import warnings
 from typing import Never
 
-from . import _checks
-from ._arrays.library import Array, Axes
-from ._checks import ChannelAxis
-from ._kernels import operations
-from ._plan import plan_for
+from ._engine import ChannelAxis, checks, plan_for
+from ._engine.arrays import Array, Axes
+from ._engine.maths import operations
 from ._results import (
     FixedGradients,
     FixedSecondOrderGradients,
@@ -57,7 +55,7 @@ def batch_norm(
            [ 1.,  1.]])
     """
     if refused:
-        _checks.refuse_keywords("batch_norm", refused)
+        checks.refuse_keywords("batch_norm", refused)
     values = x, gamma, beta, running_mean, running_var, out
     return normalize(values, channel_axis, eps, decay, keep_stats=False)[0]
 
@@ -77,7 +75,7 @@ def batch_norm_forward(
 ) -> tuple[Array, Stats]:
     """`batch_norm`, which also returns the statistics that the gradients need."""
     if refused:
-        _checks.refuse_keywords("batch_norm_forward", refused)
+        checks.refuse_keywords("batch_norm_forward", refused)
     return normalize((x, gamma, beta, running_mean, running_var, out), channel_axis, eps, decay)
 
 
@@ -93,9 +91,9 @@ def normalize(
     _, _, _, running_mean, running_var, out = values
     if (running_mean is None) != (running_var is None):
         raise ValueError("running_mean and running_var go together: pass both, or neither")
-    eps, decay = _checks.eps(eps), _checks.decay(decay)
+    eps, decay = checks.eps(eps), checks.decay(decay)
     plan, arrays = plan_for(
-        operations.FORWARD, values, _checks.channel_axis(channel_axis), keep_stats
+        operations.FORWARD, values, checks.channel_axis(channel_axis), keep_stats
     )
     if plan.count == 1:
         message = "x has one value per channel, so the result is beta whatever x holds"
@@ -147,8 +145,8 @@ def _run_fixed(
     channel_axis: ChannelAxis,
     eps: float,
 ) -> tuple[Array, ...]:
-    settings = _checks.eps(eps), 0.0, 0.0
-    plan, arrays = plan_for(operation, values, _checks.channel_axis(channel_axis))
+    settings = checks.eps(eps), 0.0, 0.0
+    plan, arrays = plan_for(operation, values, checks.channel_axis(channel_axis))
     return plan.run(arrays, settings)
 
 
@@ -226,6 +224,6 @@ def moments(x: Array, *, channel_axis: ChannelAxis = 1) -> Moments:
     >>> both.count, both.mean
     (3, array([2.]))
     """
-    plan, arrays = plan_for(operations.MOMENTS, (x, None), _checks.channel_axis(channel_axis))
+    plan, arrays = plan_for(operations.MOMENTS, (x, None), checks.channel_axis(channel_axis))
     mean, residual, var = plan.run(arrays, _NO_SETTINGS)
     return Moments(plan.count, mean, var, _residual=residual)

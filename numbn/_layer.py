@@ -8,10 +8,10 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, Never, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import _checks, _float_types, _functional, _state
-from ._arrays import placement
-from ._arrays.library import FLOAT32, FLOAT64, Array
-from ._checks import ChannelAxis
+from . import _functional, _state
+from ._common import float_types
+from ._engine import ChannelAxis, checks
+from ._engine.arrays import FLOAT32, FLOAT64, Array, placement
 from ._results import Gradients, SecondOrderGradients, Stats
 
 if TYPE_CHECKING:
@@ -64,19 +64,19 @@ class BatchNorm:
         **refused: Never,
     ) -> None:
         if refused:
-            _checks.refuse_keywords("BatchNorm", refused)
-        self.shape = _checks.integers("shape", shape)
+            checks.refuse_keywords("BatchNorm", refused)
+        self.shape = checks.integers("shape", shape)
         if any(size < 0 for size in self.shape):
             raise ValueError(f"shape {self.shape} has a negative size")
         if channel_axis is not None:
-            axes = _checks.integers("channel_axis", channel_axis)
+            axes = checks.integers("channel_axis", channel_axis)
             if len(axes) != len(self.shape):
                 raise ValueError(f"channel_axis {axes} must name one axis for each of {self.shape}")
-        dtype = _float_types.named("bfloat16") if str(dtype) == "bfloat16" else np.dtype(dtype)
-        _checks.float_type("dtype is", dtype)
-        self.channel_axis = _checks.channel_axis(channel_axis)
-        self.eps = _checks.eps(eps)
-        self.decay = None if decay is None else _checks.decay(decay)
+        dtype = float_types.named("bfloat16") if str(dtype) == "bfloat16" else np.dtype(dtype)
+        checks.float_type("dtype is", dtype)
+        self.channel_axis = checks.channel_axis(channel_axis)
+        self.eps = checks.eps(eps)
+        self.decay = None if decay is None else checks.decay(decay)
         self.unbiased = bool(unbiased)
         self.training = True
         self.batches = 0  # how many the running statistics have seen

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ._arrays.library import Array, Axes
-from ._kernels import formulas
-from ._plan import plan_for
+from ._engine import plan_for
+from ._engine.arrays import Array, Axes
+from ._engine.maths import formulas
 
 
 class Gradients(NamedTuple):
@@ -101,7 +101,7 @@ class Moments:
 
     def _merge_by_kernel(self, other: "Moments") -> tuple[Array, ...]:
         """Numba's device arrays have no arithmetic."""
-        from ._kernels.cuda.moments import MERGE
+        from ._engine.cuda.moments import MERGE
 
         given = [value for m in (self, other) for value in (m.mean, m._residual, m.var)]
         values = [None if type(value) is float else value for value in (self.mean, *given, None)]

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ._arrays import placement
-from ._files import atomic_write
+from ._common import atomic_write
+from ._engine.arrays import placement
 
 VERSION = 1
 ARRAYS = ("gamma", "beta", "running_mean", "running_var")

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Sequence
 
 from ..fold import FoldError
-from . import _fold, _plan, _recalibrate
-from ._terminal import printable
+from . import fold, plan, recalibrate
+from .terminal import printable
 
 __all__ = ["main"]
 
-_COMMANDS = {"plan": _plan, "fold": _fold, "recalibrate": _recalibrate}
+_COMMANDS = {"plan": plan, "fold": fold, "recalibrate": recalibrate}
 _EPILOG = """\
 examples:
   numbn plan model.safetensors --eps 1e-5 -o plan.json

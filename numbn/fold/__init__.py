@@ -1,13 +1,17 @@
 """Fold batch norms into the weights of the layers beside them: exactly, or not at all."""
 
-from ._arrays import into_next, into_previous, scale_into_next
-from ._errors import FoldError
-from ._file import file
-from ._layout import Layout
-from ._report import Report
-from ._scale_shift import ScaleShift
-from ._suggest import suggest
-from ._weights import weights
+from .._common import formerly_in as _formerly_in
+from .._folding.algebra import (
+    FoldError,
+    Layout,
+    ScaleShift,
+    into_next,
+    into_previous,
+    scale_into_next,
+)
+from .._folding.algebra import ShiftError as _ShiftError
+from .._folding.checkpoints import FoldedPair as _FoldedPair
+from .._folding.checkpoints import Report, file, suggest, weights
 
 __all__ = [
     "FoldError",
@@ -21,3 +25,8 @@ __all__ = [
     "suggest",
     "weights",
 ]
+
+_formerly_in("numbn.fold._errors", FoldError, _ShiftError)
+_formerly_in("numbn.fold._layout", Layout)
+_formerly_in("numbn.fold._report", Report, _FoldedPair)
+_formerly_in("numbn.fold._scale_shift", ScaleShift)

@@ -1,6 +1,6 @@
 """PyTorch's batch norm layers on numbn's kernels, and folding of live models."""
 
-from .._optional import require
+from .._common import require
 
 require("torch", extra="torch", purpose="numbn.torch")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.operations import BACKWARD, FIXED_BACKWARD, FIXED_FORWARD, FORWARD
+from .._engine.maths import BACKWARD, FIXED_BACKWARD, FIXED_FORWARD, FORWARD
 from ._passes import Maybe, run
 
 _OPERATIONS = {each.name: each for each in (FORWARD, BACKWARD, FIXED_FORWARD, FIXED_BACKWARD)}

@@ -49,6 +49,8 @@ def _is_recorded(compiling: bool) -> bool:
     """Is a tracer writing down PyTorch's operators, for a graph that will run without numbn?"""
     if compiling:
         return torch.compiler.is_exporting()
+    if torch._C._is_torch_function_mode_enabled():
+        return True
     return torch.jit.is_tracing() or is_in_torch_dispatch_mode()  # type: ignore[attr-defined]
 
 

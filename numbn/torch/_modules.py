@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .. import _checks
+from .._engine import checks
 from ._autograd import Normalize
 from ._functional import batch_norm
 from ._synchronized import SharedStatistics
@@ -88,5 +88,5 @@ class SyncBatchNorm(Norm):
         for tensor in (self.weight, self.bias, mean, var):
             if tensor is not None and tensor.device != x.device:
                 raise RuntimeError(f"the input is on {x.device}, and the layer on {tensor.device}")
-        passes = SharedStatistics(_checks.eps(self.eps), momentum, self.process_group)
+        passes = SharedStatistics(checks.eps(self.eps), momentum, self.process_group)
         return Normalize.apply(passes, x, self.weight, self.bias, mean, var)

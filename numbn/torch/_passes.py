@@ -5,10 +5,9 @@ All the classes take and return the same things, whether or not they have a use 
 
 from torch import Tensor
 
-from .._arrays.torch import adopt, on_device
-from .._kernels import operations
-from .._kernels.operations import Operation
-from .._plan import plan_in
+from .._engine import plan_in
+from .._engine.arrays.torch import adopt, on_device
+from .._engine.maths import Operation, operations
 
 Maybe = Tensor | None
 

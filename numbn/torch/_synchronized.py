@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._kernels import formulas, operations, synchronized
+from .._engine.maths import formulas, operations, synchronized
 from ._passes import BatchStatistics, Maybe, run
 
 

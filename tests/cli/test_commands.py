@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from numbn._cli._terminal import Progress
+from numbn._cli.terminal import Progress
 
-from ..fold.models import SUFFIXES, save, state
+from ..folding.checkpoints.models import SUFFIXES, save, state
 
 FOLD = "fold model.npz -o out.npz --eps 1e-5 --pair conv1:bn1"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
@@ -137,7 +137,7 @@ def test_help_has_examples(numbn, command):
 
 def test_progress_is_rewritten_on_a_terminal_and_rare_in_a_log(capsys, monkeypatch):
     clock = iter([0, 1, 3, 3, 4, 0])
-    monkeypatch.setattr("numbn._cli._terminal.monotonic", lambda: next(clock))
+    monkeypatch.setattr("numbn._cli.terminal.monotonic", lambda: next(clock))
     with Progress() as progress:
         for step in ("early", "late", "soon after"):
             progress(step)

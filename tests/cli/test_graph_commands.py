@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from numbn._cli._terminal import Progress
+from numbn._cli.terminal import Progress
 
-from ..graph.onnx_models import Net, onnx, ops
+from ..folding.adapters.onnx_models import Net, onnx, ops
 
 FROZEN = Path(__file__).parents[1] / "data" / "keras_frozen.pb"
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from ..fold.models import save, state
+from ..folding.checkpoints.models import save, state
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plans.md").read_text("utf-8")
 

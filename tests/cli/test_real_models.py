@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ..fold.models import DATA, run_recorded_net
+from ..folding.checkpoints.models import DATA, run_recorded_net
 
 both_modes = pytest.mark.parametrize("keep", ["", "--keep-norms"])
 KERAS = DATA / "keras_model.weights.h5"

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import numbn.torch as nbt
 
-from .folding_models import ResNet18
+from .folding.models import ResNet18
 
 
 class WithActivation(nn.BatchNorm1d):

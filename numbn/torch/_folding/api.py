@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ...graph import Report
-from ...graph._rules import apply_rules
-from ...graph._writing import write_folded
+from ..._folding.rules import Report, apply_rules, write_folded
 from .modules import check_loaded
 from .read import read
 from .tracing import trace

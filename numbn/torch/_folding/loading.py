@@ -9,21 +9,10 @@ import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from ...fold import FoldError
-from ...fold._errors import about
-from ...fold._file import read_folded
-from ...fold._geometry import check_same_taps_everywhere
-from ...fold._report import FoldedPair
-from ...fold._tensors import to_tensor
-from .modules import (
-    check_loaded,
-    copied,
-    function_of,
-    geometry_of,
-    is_norm,
-    tensors_of,
-    why_sealed,
-)
+from ..._folding.algebra import FoldError, about, check_same_taps_everywhere
+from ..._folding.algebra.tensors import to_tensor
+from ..._folding.checkpoints import FoldedPair, read_folded
+from .modules import check_loaded, copied, function_of, geometry_of, is_norm, tensors_of, why_sealed
 
 Model = TypeVar("Model", bound=nn.Module)
 State = dict[str, torch.Tensor]

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import tree_leaves
 
-from ...fold import FoldError
+from ..._folding.algebra import FoldError
 from .._modules import Norm
 
 T = TypeVar("T")

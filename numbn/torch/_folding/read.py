@@ -9,25 +9,27 @@ import numpy as np
 import torch
 from torch import fx
 
-from ...fold import FoldError, Layout
-from ...fold._floats import Array, as_floats
-from ...fold._tensors import to_array
-from ...graph._constants import Constants, Operation
-from ...graph._report import Kept
-from ...graph._roles import (
+from ..._folding.algebra import Array, FoldError, Layout, as_floats
+from ..._folding.algebra.tensors import to_array
+from ..._folding.rules import (
     Arithmetic,
     Concat,
+    Constants,
+    Graph,
     Identity,
+    Kept,
     Layer,
+    Node,
     Norm,
+    Reading,
     Rearrange,
+    Recipe,
     Reshape,
     Role,
     Scaling,
     Transparent,
+    from_end,
 )
-from ...graph._shapes import from_end
-from ...graph._view import Graph, Node, Reading
 from .calls import ARITHMETIC, CONVOLUTIONS, RESHAPES, RESHAPES_AS, Call, call_of, reads_shapes_only
 from .modules import geometry_of, is_norm, tensors_of
 from .tracing import Trace
@@ -248,12 +250,12 @@ class _Reader:
             raise FoldError(f"its {name} changes as the model runs")
         return as_floats(to_array(tensor), name)
 
-    def _operation(self, node: Node) -> Operation | None:
+    def _operation(self, node: Node) -> Recipe | None:
         if node.source in self.run.changed:
             raise FoldError("changes as the model runs")
         if (tensor := self.run.constants.get(node.source)) is None:
             return None
-        return Operation(lambda *_: to_array(tensor), lambda *_: 0)  # the run has computed it
+        return Recipe(lambda *_: to_array(tensor), lambda *_: 0)  # the run has computed it
 
 
 def _fixed(settings: Any) -> list[int]:

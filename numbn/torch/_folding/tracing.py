@@ -17,7 +17,7 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from ...fold import FoldError
+from ..._folding.algebra import FoldError
 from .modules import copied, function_of, tensors_of, why_sealed
 from .running import Observer, agree
 

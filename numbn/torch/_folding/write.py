@@ -11,18 +11,16 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from ...fold._floats import Array
-from ...fold._tensors import to_tensor
-from ...graph import _writing
-from ...graph._roles import Layer, Norm, Reshape
-from ...graph._view import Graph, Node
+from ..._folding.algebra import Array
+from ..._folding.algebra.tensors import to_tensor
+from ..._folding.rules import Graph, Layer, Node, Norm, Reshape, writing
 from .calls import call_of
 from .tracing import Trace
 
 _ATTRIBUTE_READERS = ("call_module", "get_attr")
 
 
-class Writer(_writing.Writer):
+class Writer(writing.Writer):
     """Never changes a module or a tensor, which others may share: it writes new ones."""
 
     def __init__(self, graph: Graph, model: Trace) -> None:

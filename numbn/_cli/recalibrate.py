@@ -1,0 +1,85 @@
+"""`numbn recalibrate`."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import graph
+from .._common import check_output
+from .._folding.adapters import ONNX, GraphFile
+from .._folding.algebra import Array
+from . import options
+from .terminal import Progress, count, printable
+
+SUMMARY = "measure the means and variances of an ONNX model's norms again, on your data"
+EXAMPLES = """\
+examples:
+  numbn recalibrate model.onnx -o recalibrated.onnx --data images.npy
+  numbn recalibrate model.onnx -o recalibrated.onnx --data part*.npz --batch-size 64"""
+
+_BATCH_SIZE = 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
+    options.add_output(parser, "the recalibrated model")
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="shuffled samples along the first axis: .npz files with an array named for each "
+        "input, or .npy files for a model with one input",
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help=f"the most samples in a batch (default: the model's own if fixed, else {_BATCH_SIZE})",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.model.suffix.lower() != ONNX:
+        arguments.parser.error("recalibration runs onnxruntime, so it needs an .onnx file")
+    if not arguments.output:
+        arguments.parser.error("name the output with -o")
+    options.check_output_suffix(arguments, ONNX)
+    if arguments.batch_size is not None and arguments.batch_size < 1:
+        arguments.parser.error("--batch-size must be 1 or more")
+    output = Path(arguments.output)
+    check_output(output, arguments.model, *arguments.data, force=arguments.force)
+    for path in arguments.data:
+        path.stat()  # so that a mistyped last file does not waste the work on the others
+
+    file = GraphFile(arguments.model)
+    from .._folding.adapters.onnx import samples  # needs onnx, which GraphFile has asked for
+
+    fixed = samples.fixed_batch_size(file.model)
+    size = arguments.batch_size or fixed or _BATCH_SIZE
+    if fixed not in (None, size):
+        arguments.parser.error(f"the model's batch size is fixed at {fixed}")
+    used = 0
+
+    def batches() -> Iterator[dict[str, Array]]:
+        nonlocal used
+        for path in arguments.data:
+            parts = samples.split(samples.load(path, file.model), size, exact=fixed is not None)
+            for number, batch in enumerate(parts, 1):
+                progress(f"{path}: batch {number} of {len(parts)}")
+                used += samples.number_in(batch)
+                yield batch
+
+    with Progress() as progress:
+        model = graph.recalibrate(file.model, batches())
+    file.write(model, output, force=arguments.force)
+
+    print(printable(f"Recalibrated on {count(used, 'sample')}. Wrote {output}."))
+    if size == 1:
+        print(
+            "With batches of 1 each sample is normalized by itself, which skews every norm but the "
+            "first.\nExport the model with a dynamic batch size, and use larger batches."
+        )
+    return 0

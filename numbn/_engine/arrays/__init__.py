@@ -1,0 +1,70 @@
+"""The array libraries that the engine can work on. None is imported unless the user has."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from .library import FLOAT32, FLOAT64, Array, Axes, Library, Spec
+from .numpy import NUMPY
+
+__all__ = ["FLOAT32", "FLOAT64", "Array", "Axes", "Library", "Spec", "adopt", "placement", "torch"]
+
+
+def adopt(
+    names: Sequence[str], values: Sequence[object], written: int
+) -> tuple[Library, Sequence[Array | None]]:
+    """The library of the arguments, and each as an array of it. The last `written` are outputs."""
+    chosen: Library | None = None
+    libraries: dict[Library, str] = {}  # each with its first argument
+    arrays: list[Array | None] = []
+    for position, (name, value) in enumerate(zip(names, values, strict=True)):
+        if value is not None:
+            library, value = _adopt_one(name, value, position >= len(values) - written)
+            if library not in libraries:
+                chosen = _joint(chosen, name, library, libraries) if chosen else library
+                libraries[library] = name
+        arrays.append(value)
+    return chosen or NUMPY, arrays
+
+
+def _joint(chosen: Library, name: str, library: Library, earlier: dict[Library, str]) -> Library:
+    """Only Numba's device arrays mix with others, so there are none until that module is needed."""
+    numba = sys.modules.get(f"{__name__}.numba")
+    if joint := numba and numba.joint(chosen, library):
+        return joint
+    other = chosen if chosen in earlier else next(iter(earlier))
+    raise TypeError(f"{name} is {library}, but {earlier[other]} is {other}; move one to the other")
+
+
+def _adopt_one(name: str, value: object, is_written: bool) -> tuple[Library, Array]:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from . import torch as tensors
+
+        return tensors.adopt(name, value)
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        from .cupy import adopt
+
+        return adopt(name, value)
+    if hasattr(value, "__cuda_ndarray__"):
+        from .numba import adopt
+
+        return adopt(name, value)
+    if hasattr(value, "__cuda_array_interface__"):
+        raise TypeError(
+            f"{name} is a {_kind(value)} on a GPU; view it as a CuPy array, a PyTorch tensor or "
+            "a Numba device array"
+        )
+
+    if is_written and not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} is written in place, so it must be an array, not {_kind(value)}")
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+    try:
+        return NUMPY, np.asarray(value)
+    except ValueError as error:
+        raise TypeError(f"{name} must be an array, and this {_kind(value)} is not one") from error
+
+
+def _kind(value: object) -> str:
+    return type(value).__name__

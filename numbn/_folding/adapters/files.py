@@ -1,0 +1,87 @@
+"""Graphs from file to file. An output appears whole, and only if every check has passed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ..._common import atomic_write, check_output, require
+from ..rules import Report
+from .api import fold
+from .registry import FORMATS
+
+
+class GraphFile:
+    """A model that was read from `path`, and the way to write another like it."""
+
+    def __init__(self, path: Path) -> None:
+        format = FORMATS[path.suffix.lower()]
+        require(format.package, extra=format.extra, purpose=f"reading {path.suffix} files")
+        self._format = format.load("files")
+        self.path = path
+        self.model, self.data_files = self._format.load(path)
+
+    def write(self, model: Any, output: Path, *, force: bool) -> None:
+        with self.writing(model, output, force=force):
+            pass
+
+    @contextmanager
+    def writing(self, model: Any, output: Path | None, *, force: bool) -> Iterator[Path]:
+        """Yield a draft of `model`. If the block succeeds, it becomes `output`, if any."""
+        if output is None:
+            with TemporaryDirectory(prefix="numbn-") as folder:
+                self._save(model, draft := Path(folder, self.path.name))
+                yield draft
+            return
+        check_output(output, self.path, *self.data_files, force=force)
+        with atomic_write(output) as draft:
+            companions = {path: output.with_name(path.name) for path in self._save(model, draft)}
+            for target in companions.values():
+                check_output(target, self.path, *self.data_files, force=force)
+            yield draft
+            for path, target in companions.items():
+                path.replace(target)
+
+    def _save(self, model: Any, path: Path) -> list[Path]:
+        return self._format.save(model, path, external=bool(self.data_files))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    written: bool
+    difference: float | None  # the largest that verification found
+
+
+def fold_file(
+    source: Path,
+    output: Path | None,
+    *,
+    outputs: Sequence[str] = (),
+    partial: bool = False,
+    verify: bool = False,
+    strict: bool = False,
+    force: bool = False,
+    progress: Callable[[str], None] = lambda step: None,
+) -> Outcome:
+    """Fold a graph. Write nothing if there is no `output`, or if `strict` and a norm stays."""
+    if output:
+        check_output(output, source, force=force)
+    progress(f"reading {source}")
+    file = GraphFile(source)
+    progress("folding")
+    folded, report = fold(file.model, outputs=outputs, partial=partial)
+    if (strict and report.kept) or not (output or verify):
+        return Outcome(report, written=False, difference=None)
+
+    difference = None
+    progress("writing")
+    with file.writing(folded, output, force=force) as draft:
+        if verify:
+            from .onnx import runtime
+
+            progress("verifying")
+            difference = runtime.verify(file.model, source, draft)
+    return Outcome(report, output is not None, difference)

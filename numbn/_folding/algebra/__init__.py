@@ -1,0 +1,29 @@
+"""One norm and one weight, in any layout. `tensors` needs PyTorch."""
+
+from .arrays import into_next, into_previous, scale_into_next
+from .channels import FLATTEN_ORDERS
+from .errors import FoldError, ShiftError, about
+from .floats import Array, as_floats, rounded
+from .geometry import Padding, PerAxis, check_same_taps_everywhere
+from .layout import KINDS, Layout
+from .scale_shift import ScaleShift
+
+__all__ = [
+    "FLATTEN_ORDERS",
+    "KINDS",
+    "Array",
+    "FoldError",
+    "Layout",
+    "Padding",
+    "PerAxis",
+    "ScaleShift",
+    "ShiftError",
+    "about",
+    "as_floats",
+    "check_same_taps_everywhere",
+    "into_next",
+    "into_previous",
+    "rounded",
+    "scale_into_next",
+    "tensors",
+]

@@ -1,0 +1,91 @@
+"""What a batch norm is at inference."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .errors import FoldError
+from .floats import Array
+
+
+class ScaleShift:
+    """The per-channel map `scale·x + shift`.
+
+    `scale` and `shift` are read-only float64 arrays of one shape, the channel shape. Either may be
+    given as a single number.
+
+    >>> norm = ScaleShift.from_batch_norm([2.0], [1.0], [3.0], [16.0], eps=0)
+    >>> norm.scale, norm.shift
+    (array([0.5]), array([-0.5]))
+    """
+
+    __slots__ = ("_input_size", "scale", "shift")
+
+    def __init__(self, scale: ArrayLike, shift: ArrayLike) -> None:
+        self.scale, self.shift = _per_channel(scale=scale, shift=shift)
+        self._input_size: Array | None = None  # the root mean square of x, if statistics tell it
+
+    @classmethod
+    def from_batch_norm(
+        cls,
+        gamma: ArrayLike | None,
+        beta: ArrayLike | None,
+        mean: ArrayLike,
+        var: ArrayLike,
+        *,
+        eps: float,
+    ) -> Self:
+        """Return the map that a batch norm applies at inference. Gamma and beta may be None."""
+        if not 0 <= eps < np.inf:
+            raise FoldError(f"eps must be finite and not negative, got {eps}")
+        gamma, beta, mean, var = _per_channel(
+            gamma=1 if gamma is None else gamma,
+            beta=0 if beta is None else beta,
+            mean=mean,
+            var=var,
+        )
+        if count := np.count_nonzero(var + eps <= 0):
+            raise FoldError(f"var + eps is not positive in {count} of {var.size} channels")
+        with np.errstate(all="ignore"):  # the constructor refuses an overflow
+            scale = gamma / np.sqrt(var + eps)
+            norm = cls(scale, beta - scale * mean)
+        norm._input_size = np.hypot(mean, np.sqrt(np.maximum(var, 0)))
+        return norm
+
+    def then(self, other: "ScaleShift") -> "ScaleShift":
+        """Return the one map that does this and then `other`."""
+        _per_channel(first=self.scale, second=other.scale)
+        with np.errstate(all="ignore"):
+            both = ScaleShift(other.scale * self.scale, other.scale * self.shift + other.shift)
+        if self._input_size is not None:
+            both._input_size = np.broadcast_to(self._input_size, both.scale.shape)
+        return both
+
+    def _take(self, channels: Array) -> "ScaleShift":
+        """Return the map of the channels at these flat indices."""
+        taken = ScaleShift(self.scale.ravel()[channels], self.shift.ravel()[channels])
+        if self._input_size is not None:
+            taken._input_size = self._input_size.ravel()[channels]
+        return taken
+
+    def __repr__(self) -> str:
+        return f"ScaleShift(scale={self.scale!r}, shift={self.shift!r})"
+
+
+def _per_channel(**values: ArrayLike) -> list[Array]:
+    """Return read-only float64 copies of one shape. Only single numbers are broadcast."""
+    arrays = {}
+    for name, value in values.items():
+        array = np.asarray(value)
+        if not np.can_cast(array.dtype, np.float64, "same_kind"):
+            raise FoldError(f"the norm's {name} is {array.dtype.name}, not real numbers")
+        arrays[name] = array.astype(np.float64)
+        if not np.isfinite(arrays[name]).all():
+            raise FoldError(f"the norm's {name} is not finite")
+    shapes = {array.shape for array in arrays.values() if array.ndim} or {()}
+    if len(shapes) > 1:
+        found = ", ".join(f"{name} {array.shape}" for name, array in arrays.items() if array.ndim)
+        raise FoldError(f"the norm's arrays differ in shape: {found}")
+    (shape,) = shapes
+    return [np.broadcast_to(array, shape) for array in arrays.values()]

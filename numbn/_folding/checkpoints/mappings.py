@@ -1,0 +1,186 @@
+"""Folding a set of named arrays by a plan."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import ArrayLike
+
+from ..algebra import (
+    Array,
+    FoldError,
+    Layout,
+    ScaleShift,
+    about,
+    as_floats,
+    into_next,
+    into_previous,
+    rounded,
+    scale_into_next,
+)
+from .formats import Edit
+from .kinds import Clues, stated_layout
+from .matching import Match, match_pairs
+from .naming import Arrays, NormKeys, as_arrays, renumbering, take_inventory
+from .plan import ASK_FOR_MISSING, Pair, Pairing, PlanLike, read_plan
+from .report import FoldedPair, Report
+
+
+def weights(
+    mapping: Mapping[str, ArrayLike], plan: PlanLike, *, keep_norms: bool = False
+) -> tuple[dict[str, Array], Report]:
+    """Fold the pairs that `plan` states, and return the new arrays and a report.
+
+    `mapping` is flat, like a PyTorch state dict, and is not changed. `plan` is the path of a plan
+    file, or its contents. The folded norms' arrays go and each of their layers gets a bias, unless
+    `keep_norms` is set: then the keys stay exactly as they are, and the norms no longer scale.
+
+    >>> state = {"fc.weight": [[3.0]], "bn.running_mean": [1.0], "bn.running_var": [4.0]}
+    >>> plan = {"version": 1, "pairs": [{"layer": "fc", "norm": "bn", "eps": 0}]}
+    >>> weights(state, plan)[0]
+    {'fc.weight': array([[1.5]]), 'fc.bias': array([-0.5])}
+    """
+    arrays = as_arrays(mapping)
+    edit, report = fold_by_plan(arrays, {}, read_plan(plan), keep_norms, lambda _: None)
+    return edit.apply(arrays), report
+
+
+def fold_by_plan(
+    arrays: Arrays,
+    labels: Mapping[str, str],
+    plan: Pairing,
+    keep_norms: bool,
+    progress: Callable[[str], None],
+) -> tuple[Edit, Report]:
+    """Return the edit that folds all the pairs of `plan`, or refuse if one cannot be folded."""
+    inventory = take_inventory(arrays, labels, plan.framework)
+    matches = match_pairs(plan.pairs, inventory)
+    folder = _Folder(arrays, inventory.framework, keep_norms)
+    folded = []
+    for number, match in enumerate(matches, start=1):
+        progress(f"folding pair {number} of {len(matches)}")
+        with about(match.title):
+            folded.append(folder.fold(match))
+    folder.edit.moved = renumbering(inventory, {pair.norm for pair in folded if pair.norm_removed})
+
+    done = {pair.norm for pair in folded}
+    kept = {name: "no pair names it" for name in inventory.norms if name not in done}
+    return folder.edit, Report(inventory.framework, keep_norms, folded, kept)
+
+
+class _Folder:
+    """Collects the edit, pair by pair."""
+
+    def __init__(self, arrays: Arrays, framework: str, keep_norms: bool) -> None:
+        self.edit = Edit()
+        self._arrays = arrays
+        self._framework = framework
+        self._keep_norms = keep_norms
+        self._ties = _find_ties(arrays)
+
+    def fold(self, match: Match) -> FoldedPair:
+        pair, layer, norm = match.pair, match.layer, _settled(match.norm, match.pair.missing)
+        weight, bias = as_floats(self._arrays[layer.weight], "weight"), self._arrays.get(layer.bias)
+        if unknown := layer.unknown + norm.unknown:
+            raise FoldError(f"the array {unknown[0]!r} plays an unknown part, so no fold is safe")
+        gamma, beta = (self._arrays[key] if key else None for key in (norm.gamma, norm.beta))
+        mean, var = self._arrays[norm.mean], self._arrays[norm.var]
+        layout = stated_layout(pair, Clues(self._framework, layer, weight, mean))
+        scale_shift = ScaleShift.from_batch_norm(gamma, beta, mean, var, eps=pair.eps)
+
+        # The shift goes into the bias, unless the plan or the lack of one keeps it in the norm.
+        stays = pair.direction == "scale" or (self._keep_norms and bias is None)
+        new_weight, new_bias, shift = _fold(weight, bias, scale_shift, layout, pair, stays)
+        self._change(layer.weight, new_weight)
+        if new_bias is not None and bias is None:
+            self.edit.added[layer.weight] = layer.bias, new_bias
+        elif new_bias is not None:
+            self._change(layer.bias, new_bias)
+        if stays or self._keep_norms:
+            self._reduce_to_shift(norm, shift, pair.eps)
+        else:
+            self.edit.removed.update(norm.keys)
+
+        return FoldedPair(
+            layer=layer.name,
+            norm=norm.name,
+            kind=layout.kind,
+            axes=layout.axes,
+            groups=layout.groups,
+            direction=pair.direction,
+            eps=pair.eps,
+            bias_added=layer.weight in self.edit.added,
+            norm_removed=norm.mean in self.edit.removed,
+        )
+
+    def _reduce_to_shift(self, norm: NormKeys, shift: Array, eps: float) -> None:
+        """Make `norm` compute x + shift. If it has no beta, its mean holds the shift."""
+        if eps >= 1:
+            raise FoldError("a norm that stays needs an eps below 1, as its variance is 1 - eps")
+        mean = 0 if norm.beta else -shift
+        values = {norm.gamma: 1, norm.beta: shift, norm.mean: mean, norm.var: 1 - eps}
+        for key, value in values.items():
+            if key:
+                old = as_floats(self._arrays[key], f"array {key!r}")
+                self._change(key, rounded(np.full(old.shape, value, float), old.dtype, "shift"))
+
+    def _change(self, key: str, array: Array) -> None:
+        if key in self._ties:
+            raise FoldError(
+                f"{key!r} is tied to {self._ties[key]!r}: changing one would change the other"
+            )
+        self.edit.changed[key] = array
+
+
+def _fold(
+    weight: Array, bias: Array | None, norm: ScaleShift, layout: Layout, pair: Pair, stays: bool
+) -> tuple[Array, Array | None, Array]:
+    """Return the new weight, the new bias if there is one, and the shift left for the norm."""
+    if pair.direction == "previous":
+        weight, bias = into_previous(weight, bias, norm, layout)
+        return (weight, None, norm.shift) if stays else (weight, bias, np.zeros(()))
+    if stays:
+        if pair.activation == "relu6":
+            raise FoldError("the scale would change ReLU6's cap, which is not in a weights file")
+        weight, _, _ = scale_into_next(
+            weight, norm, layout, activation=pair.activation, flatten=pair.flatten
+        )
+        return weight, None, norm.shift / norm.scale  # unrounded: the norm's type may be wider
+    if layout.kind == "deconv" and pair.stride is None:
+        raise FoldError("folding into the next deconv needs the field 'stride'")
+    weight, bias = into_next(
+        weight,
+        bias,
+        norm,
+        layout,
+        padding=pair.padding,
+        stride=1 if pair.stride is None else pair.stride,
+        dilation=pair.dilation,
+        flatten=pair.flatten,
+    )
+    return weight, bias, np.zeros(())
+
+
+def _settled(norm: NormKeys, missing: str | None) -> NormKeys:
+    """Return `norm` with no doubt left about which array is which."""
+    if not norm.gamma_or_beta:
+        return norm
+    if missing == "gamma":
+        return replace(norm, beta=norm.gamma_or_beta)
+    if missing == "beta":
+        return replace(norm, gamma=norm.gamma_or_beta)
+    raise FoldError(ASK_FOR_MISSING)
+
+
+def _find_ties(arrays: Arrays) -> dict[str, str]:
+    """Return, for each array whose memory overlaps that of another, the key of one such other."""
+    spans = sorted((*byte_bounds(array), key) for key, array in arrays.items() if array.size)
+    ties = {}
+    reach, reacher = 0, ""
+    for start, end, key in spans:
+        if start < reach:
+            ties[key], ties[reacher] = reacher, key
+        if end > reach:
+            reach, reacher = end, key
+    return ties

@@ -1,0 +1,48 @@
+"""What a fold of weights did."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from ..algebra import FoldError
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class FoldedPair:
+    """A norm that was folded, by the full names of the weights that went in."""
+
+    layer: str
+    norm: str
+    kind: str
+    axes: str
+    groups: int
+    direction: str
+    eps: float
+    bias_added: bool
+    norm_removed: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """What was folded, and the reason for each norm that was `kept`, by its name."""
+
+    framework: str
+    keep_norms: bool
+    folded: list[FoldedPair]
+    kept: dict[str, str]
+
+
+def to_json(report: Report) -> str:
+    """Return what `numbn fold --json` prints, and a folded file carries as its record."""
+    return json.dumps({"version": _VERSION} | asdict(report))
+
+
+def from_json(text: str) -> Report:
+    try:
+        fields = json.loads(text)
+        if (version := fields.pop("version")) == _VERSION:
+            return Report(**fields | {"folded": [FoldedPair(**pair) for pair in fields["folded"]]})
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise FoldError("the record of its fold is damaged") from error
+    raise FoldError(f"the record of its fold has version {version!r}, which needs a newer numbn")

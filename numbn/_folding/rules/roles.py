@@ -1,0 +1,260 @@
+"""What a node does, in terms that no format owns. Every axis is counted from the end."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from .. import algebra
+from ..algebra import Array, FoldError, Layout, ScaleShift, as_floats, rounded
+from .shapes import Shape, from_end, joined, length, with_length
+
+Arithmetic: TypeAlias = Literal["add", "sub", "mul", "div"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution, a deconvolution or a matrix product, with constant parameters."""
+
+    weight: Array
+    bias: Array | None  # one per channel, or a matrix for a Gemm that adds one
+    layout: Layout
+    dtype: np.dtype[Any]  # as stored; the arrays may be wider
+    axis: int  # of the output's channels
+    input_axis: int
+    geometry: dict[str, Any] = field(default_factory=dict)  # for `fold.into_next`
+    separate_bias: bool = False  # the format adds the bias in a node of its own
+
+    @property
+    def inputs(self) -> int:
+        groups, _, width = self.layout._by_group(self.weight).shape[:3]
+        return groups * width
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.layout._output_shape(self.weight))
+
+    def before(self, norm: ScaleShift) -> Self:
+        """Return the one layer that computes this layer and then `norm`."""
+        weight, bias = algebra.into_previous(self.weight, self._channel_bias, norm, self.layout)
+        return self._with(weight, bias, norm.scale)
+
+    def after(self, norm: ScaleShift) -> Self:
+        """Return the one layer that computes `norm` and then this layer."""
+        if not norm.shift.any() and norm.scale.all():
+            return self.scaled_by(norm, activation=None)[0]  # with no shift, padding is harmless
+        weight, bias = algebra.into_next(
+            self.weight, self._channel_bias, norm, self.layout, **self.geometry
+        )
+        return self._with(weight, bias)
+
+    def scaled_by(self, norm: ScaleShift, activation: str | None) -> tuple[Self, Array]:
+        """Take over the scale of the `norm` before this layer. Also return the shift it leaves."""
+        weight, shift, _ = algebra.scale_into_next(
+            self.weight, norm, self.layout, activation=activation
+        )
+        return self._with(weight, self._channel_bias), shift
+
+    @property
+    def _channel_bias(self) -> Array | None:
+        return self.bias if self.bias is not None and self.bias.ndim == 1 else None
+
+    def _with(self, weight: Array, bias: Array | None, scale: Array | float = 1.0) -> Self:
+        if self.bias is not None and self.bias.ndim > 1:
+            bias = scale * self.bias + (0 if bias is None else bias)
+        if bias is None or (self.bias is None and not bias.any()):
+            bias = None
+        else:
+            bias = rounded(bias, self.dtype, "bias")
+        if weight.dtype != self.dtype:
+            weight = rounded(weight, self.dtype, "weight")
+        return replace(self, weight=weight, bias=bias)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The arrays of an inference norm, and the format's own node for it."""
+
+    source: Any
+    gamma: Array
+    beta: Array
+    mean: Array
+    var: Array
+    eps: float
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`scale·x + shift`, by one number each or by a vector along `axis`. It keeps x's shape."""
+
+    map: ScaleShift
+    axis: int | None
+    dtype: np.dtype[Any]
+    norm: Norm | None = None  # a norm that can be made to compute the map
+
+    @classmethod
+    def of_norm(cls, norm: Norm, axis: int, shape: Shape) -> Self:
+        arrays = norm.gamma, norm.beta, norm.mean, norm.var
+        channels = length(shape, axis) or norm.mean.size
+        if any(as_floats(array, "norm's parameter").shape != (channels,) for array in arrays):
+            raise FoldError("it does not have one set of parameters per channel")
+        return cls(ScaleShift.from_batch_norm(*arrays, eps=norm.eps), axis, norm.beta.dtype, norm)
+
+    @classmethod
+    def of_arithmetic(cls, op: Arithmetic, constant: Array, shape: Shape, *, left: bool) -> Self:
+        """Read `x op constant`, or `constant op x` if `left`, for an x of this `shape`."""
+        axes = [axis for axis in range(-constant.ndim, 0) if constant.shape[axis] != 1]
+        if len(axes) > 1 or constant.size == 0:
+            raise FoldError("its constant varies along more than one axis")
+        axis = axes[0] if axes else None
+        if constant.ndim > len(shape or ()) or (axis and length(shape, axis) != constant.size):
+            raise FoldError("its constant may broadcast its input to a larger shape")
+        if op == "div" and (left or not constant.all()):
+            raise FoldError("it divides by its input or by zero")
+
+        values = constant.astype(np.float64).reshape(-1 if axis else ())
+        match op:
+            case "add":
+                linear = ScaleShift(1, values)
+            case "sub":
+                linear = ScaleShift(-1, values) if left else ScaleShift(1, -values)
+            case "mul":
+                linear = ScaleShift(values, 0)
+            case "div":
+                linear = ScaleShift(1 / values, 0)
+        return cls(linear, axis, constant.dtype)
+
+    @property
+    def scales(self) -> bool:
+        return self.norm is not None or bool((self.map.scale != 1).any())
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.map.shift.any())
+
+    @property
+    def size(self) -> int:
+        """The number of nodes that it takes to write this."""
+        return 2 if self.norm is None and self.scales and self.shifts else 1
+
+    def then(self, other: "Scaling") -> "Scaling":
+        """Return the one scaling that does this and then `other`, if it can be stored."""
+        if self.axis and other.axis and self.axis != other.axis:
+            raise FoldError("it scales another axis")
+        norm = self.norm
+        if norm is None and other.norm is not None:
+            # That mean is no longer near the norm's input, and subtracting it would cost accuracy.
+            norm = replace(other.norm, mean=np.zeros_like(other.norm.mean))
+        merged = Scaling(self.map.then(other.map), self.axis or other.axis, self.dtype, norm)
+        if norm is None:
+            merged.as_arithmetic()
+        else:
+            merged.as_norm()
+        return merged
+
+    def as_norm(self) -> Norm:
+        """Return the norm with the gamma and beta that make it compute the map."""
+        assert self.norm is not None
+        norm, scale, shift = self.norm, self.map.scale, self.map.shift
+        gamma = scale * np.sqrt(norm.var.astype(np.float64) + norm.eps)
+        beta = shift + scale * norm.mean.astype(np.float64)
+        return replace(
+            norm,
+            gamma=_stored_factor(gamma, norm.gamma.dtype),
+            beta=rounded(beta, norm.beta.dtype, "shift"),
+        )
+
+    def as_arithmetic(self) -> list[tuple[str, Array]]:
+        """Return the operations, each with its constant, that compute the map."""
+        steps = []
+        if self.scales or not self.shifts:
+            steps.append(("mul", _stored_factor(self.map.scale, self.dtype)))
+        if self.shifts:
+            steps.append(("add", rounded(self.map.shift, self.dtype, "shift")))
+        return [(op, along(values, self.axis)) for op, values in steps]
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """`clip(x, 0, limit)`: ReLU, ReLU6 and their kin."""
+
+    limit: float = math.inf
+
+
+@dataclass(frozen=True)
+class CappedRelu:
+    """`min(relu(x), cap)`, which a clamp with a limit becomes once a scale has passed through."""
+
+    cap: Array
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+
+    @classmethod
+    def of(cls, axis: int, parts: Iterable[Shape]) -> Self:
+        """Any one of the `parts` can tell the rank."""
+        return cls(from_end(axis, next(filter(None, parts), None)))
+
+
+@dataclass(frozen=True)
+class Identity:
+    pass
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Keeps the elements and their order: Reshape, Flatten, Squeeze and Unsqueeze."""
+
+
+@dataclass(frozen=True)
+class Rearrange:
+    """Moves elements about. `axes` takes each input axis that stays whole to its output axis."""
+
+    axes: dict[int, int]
+
+    @classmethod
+    def transpose(cls, order: list[int]) -> Self:
+        rank = len(order)
+        return cls({source % rank - rank: target - rank for target, source in enumerate(order)})
+
+
+Transparent: TypeAlias = Identity | Reshape | Rearrange
+Role: TypeAlias = Layer | Scaling | Clamp | CappedRelu | Concat | Transparent
+
+
+def output_shape(role: Role, shapes: list[Shape]) -> Shape:
+    """Return what a role alone tells of its output's shape, given those of its inputs."""
+    shape = shapes[0]
+    match role:
+        case Layer(layout=Layout(kind="affine")):
+            kept = shape if role.input_axis == role.axis else (None, None)
+            return with_length(kept, role.axis, role.outputs)
+        case Layer():
+            return with_length((None,) * role.weight.ndim, role.axis, role.outputs)
+        case Scaling(axis=int(axis)):
+            return with_length(shape, axis, role.map.scale.size)
+        case Concat(axis):
+            return joined(shapes, axis)
+        case Rearrange(axes) if shape is not None:
+            moved = {target: length(shape, source) for source, target in axes.items()}
+            return tuple(moved.get(axis) for axis in range(-len(shape), 0))
+        case Reshape():
+            return None
+    return shape
+
+
+def along(values: Array, axis: int | None) -> Array:
+    """Shape a vector so that it broadcasts along `axis`."""
+    return values.reshape((-1,) + (1,) * (-axis - 1) if axis else ())
+
+
+def _stored_factor(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Round a product of scales. Two small factors can fit in a type where theirs does not."""
+    result = rounded(values, dtype, "scale")
+    if (np.abs(result - values) > np.abs(values) / 256).any():  # the coarsest type errs by 2⁻⁸
+        raise FoldError(f"the merged scale is too small for {dtype.name}")
+    return result

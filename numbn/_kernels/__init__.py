@@ -1,1 +1,0 @@
-"""The mathematics of each operation, and the back ends that run it."""

@@ -1,7 +1,0 @@
-"""The GraphDef adapter. It works on the message alone, and does not import TensorFlow."""
-
-from .norms import stored_norms
-from .read import read
-from .write import Writer
-
-__all__ = ["Writer", "read", "stored_norms"]

@@ -1,0 +1,14 @@
+import importlib.util
+
+import pytest
+
+from ...devices import DEVICES, GPUS, SIMULATING
+
+if not importlib.util.find_spec("numba_cuda"):
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(params=DEVICES if SIMULATING else GPUS, ids=lambda gpu: gpu.name, scope="session")
+def gpu(request):
+    """Like `device`, without the CPU."""
+    return request.param

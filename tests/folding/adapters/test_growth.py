@@ -1,0 +1,97 @@
+"""Work grows in step with the graph. Calls are counted here; the benchmarks take the time."""
+
+import cProfile
+import pstats
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from numbn import graph
+
+from .onnx_models import Net, ops
+
+
+def blocks(net, x, norm, layer, count):
+    for _ in range(count):
+        x = net.op("Relu", norm(layer(x)))
+    return x
+
+
+def norms_behind_identities(net, x, norm, layer, count):
+    x = layer(x)
+    for _ in range(count):
+        x = norm(net.op("Identity", x))
+    return x
+
+
+def sums_and_products_before_a_layer(net, x, norm, layer, count):
+    for index in range(count):
+        x = net.op("Identity", net.op("Add" if index % 2 else "Mul", x, "minus"))
+    return layer(x)
+
+
+def nested_concats(net, x, norm, layer, count):
+    y = layer(x)
+    for _ in range(count):
+        y = norm(net.op("Concat", y, layer(x), axis=0))
+    return y
+
+
+def a_long_computed_constant(net, x, norm, layer, count):
+    constant = "minus"
+    for _ in range(count):
+        constant = net.op("Neg", constant)
+    return net.op("Mul", layer(x), constant)
+
+
+def model_of(pattern, count):
+    net = Net()
+    ones, weight = net.constant([1, 1]), net.random(2, 2)
+    net.op("Neg", 1, outputs=["minus"])
+    y = pattern(
+        net,
+        net.input("N", 2),
+        lambda x: net.op("BatchNormalization", x, *[ones] * 4),
+        lambda x: net.op("Gemm", x, weight),
+        count,
+    )
+    return net.model(y)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        blocks,
+        norms_behind_identities,
+        sums_and_products_before_a_layer,
+        nested_concats,
+        a_long_computed_constant,
+    ],
+)
+def test_ten_times_the_nodes_take_ten_times_the_calls_and_no_recursion(pattern):
+    graph.fold(model_of(pattern, 1))  # imports
+    calls = []
+    for count in (110, 1100):  # deeper than Python's recursion limit
+        model = model_of(pattern, count)
+        with cProfile.Profile() as profile:
+            folded, _ = graph.fold(model)
+        calls.append(pstats.Stats(profile).total_calls)
+        assert not {"BatchNormalization", "Mul", "Add"} & set(ops(folded))
+    assert calls[1] <= 10.5 * calls[0]
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pb"])
+def test_folding_a_graph_imports_neither_numba_nor_tensorflow(tmp_path, suffix):
+    pytest.importorskip("tensorboard")
+    script = """
+import pathlib, sys
+from numbn._folding.adapters.files import fold_file
+assert fold_file(pathlib.Path(sys.argv[1]), None).report.folded
+assert not {"numba", "tensorflow"} & set(sys.modules)
+"""
+    path = Path(__file__).parents[2] / "data" / "keras_frozen.pb"
+    if suffix == ".onnx":
+        (path := tmp_path / "model.onnx").write_bytes(model_of(blocks, 1).SerializeToString())
+    subprocess.run([sys.executable, "-c", script, path], check=True)
