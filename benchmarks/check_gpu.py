@@ -41,7 +41,7 @@ def compile_kernels(deadline: float) -> None:
 
 
 def run_tests(deadline: float) -> bool:
-    command = [sys.executable, "-m", "pytest", "-q", "tests/engine", "tests/cuda", "-k", "gpu_"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/engine", "-k", "gpu_"]
     if importlib.util.find_spec("xdist"):  # most of the time goes to the NumPy reference
         command += ["-n", str(_WORKERS)]
     try:

@@ -4,12 +4,17 @@ In every one, `channel_axis` names the axes that are kept, a gamma of None is 1,
 cotangent of None is 0.
 """
 
+import functools
 import warnings
-from typing import Never
+from typing import Any, Never
 
-from ._engine import ChannelAxis, checks, plan_for
-from ._engine.arrays import Array, Axes
-from ._engine.maths import operations
+import numpy as np
+
+from . import _engine as engine
+from ._engine import checks, passes
+from ._engine.arrays import Array, Axes, placement
+from ._engine.checks import Activation, ChannelAxis
+from ._engine.maths import PLAIN, Fusion, Operation, fused, operations
 from ._results import (
     FixedGradients,
     FixedSecondOrderGradients,
@@ -18,8 +23,6 @@ from ._results import (
     SecondOrderGradients,
     Stats,
 )
-
-_NO_SETTINGS = (0.0, 0.0, 0.0)
 
 
 def batch_norm(
@@ -32,10 +35,15 @@ def batch_norm(
     running_mean: Array | None = None,
     running_var: Array | None = None,
     decay: float = 0.9,
+    activation: Activation = None,
+    residual: Array | None = None,
+    mask: Array | None = None,
     out: Array | None = None,
     **refused: Never,
 ) -> Array:
     """Normalize each channel of x by its own mean and variance, then scale and shift it.
+
+    The result is `activation(gamma * normalized + beta + residual)`, all in one pass.
 
     Args:
         x: An array of float16, bfloat16, float32 or float64, of any rank and strides.
@@ -45,19 +53,29 @@ def batch_norm(
             after the first, or axis 1 if no argument has the channel shape.
         eps: What is added to the variance under the square root.
         running_mean: Updated in place, to `decay * old + (1 - decay) * batch`.
-        running_var: Likewise, with the unbiased variance.
+        running_var: Likewise, with the unbiased variance. A channel keeps both its old values if
+            a new one is not finite in its type.
         decay: How much of the running statistics is kept.
+        activation: "relu", "relu6", "leaky_relu" (slope 0.01), ("leaky_relu", slope),
+            "hardswish", "silu" or "gelu" (the exact one). At their kinks they are PyTorch's.
+        residual: Added before the activation. It has x's shape and type.
+        mask: True or nonzero where a position counts. Elsewhere the result is 0, whatever x holds.
+            Its shape is x's without the channel axes, or x's with 1 on those and on any others
+            that it broadcasts over.
         out: Where to put the result. It may be x.
 
     >>> import numpy as np
     >>> batch_norm(np.array([[1.0, 10.0], [3.0, 50.0]]), eps=0)
     array([[-1., -1.],
            [ 1.,  1.]])
+    >>> batch_norm(np.array([[1.0], [3.0], [99.0]]), eps=0, activation="relu", mask=[1, 1, 0])
+    array([[0.],
+           [1.],
+           [0.]])
     """
     if refused:
         checks.refuse_keywords("batch_norm", refused)
-    values = x, gamma, beta, running_mean, running_var, out
-    return normalize(values, channel_axis, eps, decay, keep_stats=False)[0]
+    return normalize(locals(), keep_stats=False)[0]
 
 
 def batch_norm_forward(
@@ -70,55 +88,101 @@ def batch_norm_forward(
     running_mean: Array | None = None,
     running_var: Array | None = None,
     decay: float = 0.9,
+    activation: Activation = None,
+    residual: Array | None = None,
+    mask: Array | None = None,
     out: Array | None = None,
     **refused: Never,
 ) -> tuple[Array, Stats]:
-    """`batch_norm`, which also returns the statistics that the gradients need."""
+    """`batch_norm`, which also returns the statistics that the gradients need.
+
+    Those remember the activation, beta and a copy of the mask, but not the residual.
+    """
     if refused:
         checks.refuse_keywords("batch_norm_forward", refused)
-    return normalize((x, gamma, beta, running_mean, running_var, out), channel_axis, eps, decay)
+    return normalize(locals())
+
+
+def _fusion_of(named: dict[str, Any]) -> Fusion:
+    """What a call adds to the plain operation. This also settles its slope."""
+    activation, residual, mask = named["activation"], named["residual"], named["mask"]
+    if activation is None and residual is None and mask is None:
+        return PLAIN
+    name, named["slope"] = checks.activation(activation)
+    return Fusion(name, residual is not None, mask is not None)
 
 
 def normalize(
-    values: tuple[Array | None, ...],
-    channel_axis: ChannelAxis,
-    eps: float,
-    decay: float,
+    named: dict[str, Any],
+    operation: Operation = operations.FORWARD,
     keep_stats: bool = True,
     unbiased: bool = True,
-) -> tuple[Array, Stats]:
-    """The forward pass, with the options that its public callers fix."""
-    _, _, _, running_mean, running_var, out = values
-    if (running_mean is None) != (running_var is None):
+) -> tuple[Array, Any]:
+    """The forward pass on the arguments of `batch_norm`, with the options that its callers fix."""
+    if (named["running_mean"] is None) != (named["running_var"] is None):
         raise ValueError("running_mean and running_var go together: pass both, or neither")
-    eps, decay = checks.eps(eps), checks.decay(decay)
-    plan, arrays = plan_for(
-        operations.FORWARD, values, checks.channel_axis(channel_axis), keep_stats
-    )
-    if plan.count == 1:
+    named["eps"], named["decay"] = checks.eps(named["eps"]), checks.decay(named["decay"])
+    named["ddof"], added = unbiased, _fusion_of(named)
+    axes = checks.channel_axis(named["channel_axis"])
+    plan, arrays = engine.plan_for(fused(operation, added), named, axes, keep_stats)
+    found = plan.run(arrays, named)
+
+    count = plan.count
+    if added.has_mask and not plan.library.is_gpu:  # where counting would wait for the device
+        count = int(np.count_nonzero(found["mask"]))
+    if count == 1:
         message = "x has one value per channel, so the result is beta whatever x holds"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-    y, mean, residual, var, inv_std = plan.run(arrays, (eps, decay, unbiased))
-    return y if out is None else out, Stats(mean, residual, var, inv_std, plan.channel_axes, eps)
+    y, out = found.pop("y"), named["out"]
+    stats = keep_stats and Stats(found, plan.channel_axes, named, added, count)
+    return y if out is None else out, stats
 
 
-def _unpack(stats: Stats) -> tuple[tuple[Array, ...], Axes]:
+def _with_stats(named: dict[str, Any], function: str) -> tuple[Fusion, Axes]:
+    """Add what the forward pass left to the arguments of a gradient function."""
+    stats, residual = named["stats"], named["residual"]
+    if named["refused"]:
+        checks.refuse_keywords(function, named["refused"])
     if not isinstance(stats, Stats):
         raise TypeError(f"stats must come from batch_norm_forward, not be {type(stats).__name__}")
-    return (stats.mean, stats._residual, stats.inv_std), stats.channel_axis
+    if stats._fusion.has_residual and residual is None:
+        raise ValueError("residual is missing: pass the one that the forward pass had")
+    if residual is not None and not stats._fusion.has_residual:
+        raise ValueError("residual must be None, since the forward pass had none")
+    named.update(stats._kept, mean=stats.mean, r=stats.inv_std)
+    return stats._fusion, stats.channel_axis
+
+
+def _second_order(
+    named: dict[str, Any], rows: passes.Passes, added: Fusion, axes: int | Axes | None
+) -> dict[str, Array]:
+    if named["ggresidual"] is not None and not added.has_residual:
+        raise ValueError("ggresidual must be None, since there is no residual")
+    return passes.second_order(functools.partial(engine.run, axes=axes), rows, added, named)
 
 
 def batch_norm_backward(
-    gy: Array | None, x: Array, gamma: Array | None, stats: Stats, *, out: Array | None = None
+    gy: Array | None,
+    x: Array,
+    gamma: Array | None,
+    stats: Stats,
+    *,
+    residual: Array | None = None,
+    out: Array | None = None,
+    **refused: Never,
 ) -> Gradients:
     """The gradients of `sum(y * gy)`, where `y, stats = batch_norm_forward(x, gamma, ...)`.
 
-    `out` takes the gradient of x, and may be gy.
+    Args:
+        residual: The forward pass's, if it had one. Its gradient is the result's `.residual`.
+        out: Where to put the gradient of x. It may be gy.
     """
-    found, axes = _unpack(stats)
-    plan, arrays = plan_for(operations.BACKWARD, (x, gy, *found, gamma, out), axes)
-    gx, ggamma, gbeta = plan.run(arrays, _NO_SETTINGS)
-    return Gradients(gx if out is None else out, ggamma, gbeta)
+    added, axes = _with_stats(named := locals(), "batch_norm_backward")
+    found = engine.run(fused(operations.BACKWARD, added), named, axes)
+    gradients = Gradients(found["gx"] if out is None else out, found["ggamma"], found["gbeta"])
+    if added.has_residual:
+        gradients.residual = found["gresidual"]
+    return gradients
 
 
 def batch_norm_double_backward(
@@ -129,25 +193,28 @@ def batch_norm_double_backward(
     x: Array,
     gamma: Array | None,
     stats: Stats,
+    *,
+    residual: Array | None = None,
+    ggresidual: Array | None = None,
+    **refused: Never,
 ) -> SecondOrderGradients:
     """The gradients of `sum(gx * ggx) + sum(ggamma * gggamma) + sum(gbeta * ggbeta)`,
-    where `gx, ggamma, gbeta = batch_norm_backward(gy, x, gamma, stats)`."""
-    found, axes = _unpack(stats)
-    values = x, gy, ggx, *found, gamma, gggamma, ggbeta, None
-    plan, arrays = plan_for(operations.SECOND_ORDER, values, axes)
-    gx2, ggy2, ggamma2 = plan.run(arrays, _NO_SETTINGS)
-    return SecondOrderGradients(gx2, ggamma2, ggy2)
+    where `gx, ggamma, gbeta = batch_norm_backward(gy, x, gamma, stats)`.
+
+    Args:
+        residual: The forward pass's, if it had one.
+        ggresidual: The cotangent of the residual's gradient.
+    """
+    added, axes = _with_stats(named := locals(), "batch_norm_double_backward")
+    found = _second_order(named, passes.TRAINING, added, axes)
+    gradients = SecondOrderGradients(found["gx2"], found["ggamma2"], found["ggy2"])
+    gradients.beta, gradients.residual = found["gbeta2"], None if residual is None else found["q"]
+    return gradients
 
 
-def _run_fixed(
-    operation: operations.Operation,
-    values: tuple[Array | None, ...],
-    channel_axis: ChannelAxis,
-    eps: float,
-) -> tuple[Array, ...]:
-    settings = checks.eps(eps), 0.0, 0.0
-    plan, arrays = plan_for(operation, values, checks.channel_axis(channel_axis))
-    return plan.run(arrays, settings)
+def _with_given(named: dict[str, Any]) -> tuple[Fusion, int | Axes | None]:
+    named["eps"] = checks.eps(named["eps"])
+    return _fusion_of(named), checks.channel_axis(named["channel_axis"])
 
 
 def fixed_batch_norm(
@@ -159,18 +226,21 @@ def fixed_batch_norm(
     *,
     channel_axis: ChannelAxis = None,
     eps: float = 1e-5,
+    activation: Activation = None,
+    residual: Array | None = None,
+    mask: Array | None = None,
     out: Array | None = None,
 ) -> Array:
     """Normalize each channel of x by a given mean and variance, then scale and shift it.
 
-    `out` takes the result, and may be x.
+    The other arguments are as in `batch_norm`.
 
     >>> import numpy as np
     >>> fixed_batch_norm(np.array([[7.0]]), None, None, [1.0], [4.0], eps=0)
     array([[3.]])
     """
-    values = x, mean, var, gamma, beta, out
-    (y,) = _run_fixed(operations.FIXED_FORWARD, values, channel_axis, eps)
+    added, axes = _with_given(named := locals())
+    y = engine.run(fused(operations.FIXED_FORWARD, added), named, axes)["y"]
     return y if out is None else out
 
 
@@ -183,15 +253,24 @@ def fixed_batch_norm_backward(
     *,
     channel_axis: ChannelAxis = None,
     eps: float = 1e-5,
+    beta: Array | None = None,
+    activation: Activation = None,
+    residual: Array | None = None,
+    mask: Array | None = None,
     out: Array | None = None,
 ) -> FixedGradients:
     """The gradients of `sum(y * gy)`, where `y = fixed_batch_norm(x, gamma, beta, mean, var)`.
 
-    `out` takes the gradient of x, and may be gy.
+    Pass the forward pass's options again, and with an activation its beta too. `out` takes the
+    gradient of x, and may be gy.
     """
-    values = x, gy, mean, var, gamma, out
-    gx, *others = _run_fixed(operations.FIXED_BACKWARD, values, channel_axis, eps)
-    return FixedGradients(gx if out is None else out, *others)
+    added, axes = _with_given(named := locals())
+    found = engine.run(fused(operations.FIXED_BACKWARD, added), named, axes)
+    others = found["ggamma"], found["gbeta"], found["gmean"], found["gvar"]
+    gradients = FixedGradients(found["gx"] if out is None else out, *others)
+    if added.has_residual:
+        gradients.residual = found["gresidual"]
+    return gradients
 
 
 def fixed_batch_norm_double_backward(
@@ -208,22 +287,33 @@ def fixed_batch_norm_double_backward(
     *,
     channel_axis: ChannelAxis = None,
     eps: float = 1e-5,
+    beta: Array | None = None,
+    activation: Activation = None,
+    residual: Array | None = None,
+    ggresidual: Array | None = None,
+    mask: Array | None = None,
 ) -> FixedSecondOrderGradients:
     """The gradients of `fixed_batch_norm_backward`'s results, given a cotangent for each."""
-    values = x, gy, ggx, mean, var, gamma, gggamma, ggbeta, ggmean, ggvar, None
-    results = _run_fixed(operations.FIXED_SECOND_ORDER, values, channel_axis, eps)
-    gx2, ggy2, ggamma2, gmean2, gvar2 = results
-    return FixedSecondOrderGradients(gx2, ggamma2, gmean2, gvar2, ggy2)
+    added, axes = _with_given(named := locals())
+    found = _second_order(named, passes.FIXED, added, axes)
+    others = found["ggamma2"], found["gmean2"], found["gvar2"]
+    gradients = FixedSecondOrderGradients(found["gx2"], *others, found["ggy2"])
+    gradients.beta, gradients.residual = found["gbeta2"], None if residual is None else found["q"]
+    return gradients
 
 
-def moments(x: Array, *, channel_axis: ChannelAxis = 1) -> Moments:
+def moments(x: Array, *, channel_axis: ChannelAxis = 1, mask: Array | None = None) -> Moments:
     """The count, mean and variance of each channel, to `merge` with those of other batches.
+
+    `mask` is as in `batch_norm`. On a GPU, counting its positions waits for the device.
 
     >>> import numpy as np
     >>> both = moments(np.array([[0.0]])).merge(moments(np.array([[2.0], [4.0]])))
     >>> both.count, both.mean
     (3, array([2.]))
     """
-    plan, arrays = plan_for(operations.MOMENTS, (x, None), checks.channel_axis(channel_axis))
-    mean, residual, var = plan.run(arrays, _NO_SETTINGS)
-    return Moments(plan.count, mean, var, _residual=residual)
+    operation = fused(operations.MOMENTS, Fusion(has_mask=mask is not None))
+    plan, arrays = engine.plan_for(operation, locals(), checks.channel_axis(channel_axis))
+    found = plan.run(arrays, {})
+    count = plan.count if mask is None else placement.to_numpy("m", found["m"]).max(initial=0)
+    return Moments(int(count), found["mean"], found["var"], _residual=found["remainder"])

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Never, Self
 
@@ -10,8 +11,10 @@ from numpy.typing import DTypeLike
 
 from . import _functional, _state
 from ._common import float_types
-from ._engine import ChannelAxis, checks
+from ._engine import checks
 from ._engine.arrays import FLOAT32, FLOAT64, Array, placement
+from ._engine.checks import Activation, ChannelAxis
+from ._engine.maths import operations
 from ._results import Gradients, SecondOrderGradients, Stats
 
 if TYPE_CHECKING:
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 
 class _Call(NamedTuple):
     x: Array
+    residual: Array | None
+    mask: Array | None
     stats: Stats | None  # None in evaluation mode
     gy: Array | None = None
 
@@ -38,6 +43,7 @@ class BatchNorm:
         unbiased: Whether the running variance divides by m − 1, or by m as in Keras.
         scale: Whether there is a `gamma`.
         shift: Whether there is a `beta`.
+        activation: What follows the norm, as in `batch_norm`.
         dtype: The type of `gamma` and `beta`. The running statistics are at least float32.
         device: Where the arrays are kept: "cpu", "cuda" or one such as "cuda:1".
 
@@ -59,6 +65,7 @@ class BatchNorm:
         unbiased: bool = True,
         scale: bool = True,
         shift: bool = True,
+        activation: Activation = None,
         dtype: DTypeLike = np.float32,
         device: str = "cpu",
         **refused: Never,
@@ -78,10 +85,14 @@ class BatchNorm:
         self.eps = checks.eps(eps)
         self.decay = None if decay is None else checks.decay(decay)
         self.unbiased = bool(unbiased)
+        name, slope = checks.activation(activation)
+        self.activation = activation if activation == name else (name, slope)
         self.training = True
         self.batches = 0  # how many the running statistics have seen
         self._dtype, self._device = dtype, device
         self._call: _Call | None = None
+        self._counted: tuple[int, Array] | None = None  # `batches`, and how many each channel took
+        self._lock = threading.Lock()
 
         place = functools.partial(placement.on_device, device)
         statistics_type = FLOAT64 if dtype == FLOAT64 else FLOAT32
@@ -90,54 +101,87 @@ class BatchNorm:
         self.running_mean: Array = place(np.zeros(self.shape, statistics_type))
         self.running_var: Array = place(np.ones(self.shape, statistics_type))
 
-    def __call__(self, x: Array) -> Array:
-        """Normalize x. The layer keeps x itself, not a copy, for `backward`."""
+    def __call__(
+        self, x: Array, *, residual: Array | None = None, mask: Array | None = None
+    ) -> Array:
+        """Normalize x, with a `residual` and a `mask` as in `batch_norm`.
+
+        The layer keeps the arrays themselves, not copies, for `backward`.
+        """
         if not self.training:
-            y = _functional.fixed_batch_norm(x, self.gamma, self.beta, **self._fixed())
-            self._call = _Call(x, None)
+            y = _functional.fixed_batch_norm(x, self.gamma, **self._fixed(residual, mask))
+            self._call = _Call(x, residual, mask, None)
             return y
-        decay = self.batches / (self.batches + 1) if self.decay is None else self.decay
-        values = x, self.gamma, self.beta, self.running_mean, self.running_var, None
-        y, stats = _functional.normalize(
-            values, self.channel_axis, self.eps, decay, unbiased=self.unbiased
-        )
-        self.batches += 0 not in y.shape
-        self._call = _Call(x, stats)
+        named = vars(self) | {"x": x, "residual": residual, "mask": mask, "out": None}
+        with self._lock:  # the running statistics take one batch at a time
+            operation, counts = operations.FORWARD, None
+            if self.decay is None:
+                operation, counts = operations.AVERAGING_FORWARD, self._counts()
+                named |= {"decay": 0.0, "batches": counts}
+            y, stats = _functional.normalize(named, operation, unbiased=self.unbiased)
+            if stats._count and 0 not in self.shape:
+                self.batches += 1
+            self._counted = None if counts is None else (self.batches, counts)
+        self._call = _Call(x, residual, mask, stats)
         return y
+
+    def _counts(self) -> Array:
+        """A channel passes over a batch in which it is not finite, so each has its own count."""
+        if self._counted and self._counted[0] == self.batches:
+            return self._counted[1]
+        return placement.beside(self.running_mean, np.full(self.shape, float(self.batches)))
 
     def backward(self, gy: Array) -> Gradients:
         """The gradients of `sum(y * gy)` for the last call. A missing parameter's is None."""
-        x, stats, _ = self._last_call()
-        gradients: Any
+        x, residual, mask, stats, _ = call = self._last_call()
+        found: Any
         if stats:
-            gradients = _functional.batch_norm_backward(gy, x, self.gamma, stats)
+            found = _functional.batch_norm_backward(gy, x, self.gamma, stats, residual=residual)
         else:
-            gradients = _functional.fixed_batch_norm_backward(gy, x, self.gamma, **self._fixed())
-        self._call = _Call(x, stats, gy)
-        return Gradients(
-            gradients.x,
-            None if self.gamma is None else gradients.gamma,
-            None if self.beta is None else gradients.beta,
-        )
+            options = self._fixed(residual, mask)
+            found = _functional.fixed_batch_norm_backward(gy, x, self.gamma, **options)
+        self._call = call._replace(gy=gy)
+        gradients = Gradients(found.x, *self._of_parameters(found))
+        gradients.residual = found.residual
+        return gradients
 
     def double_backward(
-        self, ggx: Array | None, gggamma: Array | None = None, ggbeta: Array | None = None
+        self,
+        ggx: Array | None,
+        gggamma: Array | None = None,
+        ggbeta: Array | None = None,
+        *,
+        ggresidual: Array | None = None,
     ) -> SecondOrderGradients:
         """The gradients of the last `backward`'s results, given a cotangent for each."""
-        x, stats, gy = self._last_call()
+        x, residual, mask, stats, gy = self._last_call()
         if gy is None:
             raise RuntimeError("double_backward differentiates backward: call backward(gy) first")
-        gradients: Any
+        cotangents, point = (ggx, gggamma, ggbeta), (gy, x, self.gamma)
+        found: Any
         if stats:
-            gradients = _functional.batch_norm_double_backward(
-                ggx, gggamma, ggbeta, gy, x, self.gamma, stats
+            found = _functional.batch_norm_double_backward(
+                *cotangents, *point, stats, residual=residual, ggresidual=ggresidual
             )
         else:
-            gradients = _functional.fixed_batch_norm_double_backward(
-                ggx, gggamma, ggbeta, None, None, gy, x, self.gamma, **self._fixed()
+            found = _functional.fixed_batch_norm_double_backward(
+                *cotangents,
+                None,
+                None,
+                *point,
+                ggresidual=ggresidual,
+                **self._fixed(residual, mask),
             )
-        ggamma2 = None if self.gamma is None else gradients.gamma
-        return SecondOrderGradients(gradients.x, ggamma2, gradients.gy)
+        ggamma2, gbeta2 = self._of_parameters(found)
+        gradients = SecondOrderGradients(found.x, ggamma2, found.gy)
+        gradients.beta, gradients.residual = gbeta2, found.residual
+        return gradients
+
+    def _of_parameters(self, found: Any) -> tuple[Array | None, Array | None]:
+        return (
+            None if self.gamma is None else found.gamma,
+            None if self.beta is None else found.beta,
+        )
 
     def train(self, mode: bool = True) -> Self:
         """Use each batch's statistics from now on, or with `mode=False` the running ones."""
@@ -151,7 +195,7 @@ class BatchNorm:
     def reset_running_stats(self) -> None:
         """Go back to mean 0, variance 1 and no batches seen."""
         self._assign({"running_mean": np.zeros(self.shape), "running_var": np.ones(self.shape)})
-        self.batches = 0
+        self.batches, self._counted = 0, None
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """NumPy copies of the parameters and running statistics, the batch count, and a version."""
@@ -161,7 +205,7 @@ class BatchNorm:
         """Copy in a state of numbn's, PyTorch's or Chainer's: all of it, or on an error nothing."""
         arrays, batches = _state.unpack(d, self._on_host())
         self._assign(arrays)
-        self.batches = batches
+        self.batches, self._counted = batches, None
 
     def save(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write `state_dict()` as an .npz file. An older file is replaced in one step."""
@@ -173,7 +217,7 @@ class BatchNorm:
         return self
 
     def to_scale_shift(self) -> "ScaleShift":
-        """What the layer computes in evaluation mode, for `numbn.fold` to move into weights."""
+        """The layer in evaluation mode, up to its activation, for `numbn.fold` to move."""
         from .fold import ScaleShift
 
         arrays = map(self._on_host().get, _state.ARRAYS)
@@ -214,13 +258,19 @@ class BatchNorm:
             "unbiased": self.unbiased,
             "scale": self.gamma is not None,
             "shift": self.beta is not None,
+            "activation": self.activation,
             "dtype": self._dtype,
             "device": self._device,
         }
 
-    def _fixed(self) -> dict[str, Any]:
-        statistics = {"mean": self.running_mean, "var": self.running_var}
-        return statistics | {"channel_axis": self.channel_axis, "eps": self.eps}
+    def _fixed(self, residual: Array | None, mask: Array | None) -> dict[str, Any]:
+        arrays = {"beta": self.beta, "mean": self.running_mean, "var": self.running_var}
+        options = {
+            "channel_axis": self.channel_axis,
+            "eps": self.eps,
+            "activation": self.activation,
+        }
+        return arrays | options | {"residual": residual, "mask": mask}
 
     def _last_call(self) -> _Call:
         if self._call is None:

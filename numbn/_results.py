@@ -1,46 +1,60 @@
-"""What the operations return."""
+"""What the operations return. Pickles name this module, which therefore must keep its name."""
 
-from typing import NamedTuple
+from collections import namedtuple
+from collections.abc import Mapping
+from typing import Any, Self
 
-from ._engine import plan_for
+from . import _engine as engine
 from ._engine.arrays import Array, Axes
-from ._engine.maths import formulas
+from ._engine.maths import PLAIN, Fusion, operations
+from ._engine.maths.sums import MomentSums, statistics
 
 
-class Gradients(NamedTuple):
-    """The gradient with respect to each argument of `batch_norm`."""
+class _WithMore:
+    """A named tuple with further attributes, which unpacking leaves out."""
 
-    x: Array
-    gamma: Array
-    beta: Array
+    residual: Array | None = None
 
-
-class SecondOrderGradients(NamedTuple):
-    """The gradient with respect to each argument of `batch_norm_backward`."""
-
-    x: Array
-    gamma: Array
-    gy: Array
+    def _replace(self, **changes: Any) -> Self:
+        changed = super()._replace(**changes)  # type: ignore[misc]
+        vars(changed).update(vars(self))
+        return changed
 
 
-class FixedGradients(NamedTuple):
-    """The gradient with respect to each argument of `fixed_batch_norm`."""
+class Gradients(_WithMore, namedtuple("Gradients", "x gamma beta")):
+    """The gradient with respect to each argument of `batch_norm`.
 
-    x: Array
-    gamma: Array
-    beta: Array
-    mean: Array
-    var: Array
+    It unpacks as `x, gamma, beta`. `.residual` is None if there was none.
+    """
 
 
-class FixedSecondOrderGradients(NamedTuple):
-    """The gradient with respect to each argument of `fixed_batch_norm_backward`."""
+class SecondOrderGradients(_WithMore, namedtuple("SecondOrderGradients", "x gamma gy")):
+    """The gradient with respect to each argument of `batch_norm_backward`.
 
-    x: Array
-    gamma: Array
-    mean: Array
-    var: Array
-    gy: Array
+    It unpacks as `x, gamma, gy`. There are also `.beta` and `.residual`, which hold zeros unless
+    the activation is curved. `.residual` is None if there was none.
+    """
+
+    beta: Array | None = None
+
+
+class FixedGradients(_WithMore, namedtuple("FixedGradients", "x gamma beta mean var")):
+    """The gradient with respect to each argument of `fixed_batch_norm`.
+
+    It unpacks as `x, gamma, beta, mean, var`. `.residual` is None if there was none.
+    """
+
+
+class FixedSecondOrderGradients(
+    _WithMore, namedtuple("FixedSecondOrderGradients", "x gamma mean var gy")
+):
+    """The gradient with respect to each argument of `fixed_batch_norm_backward`.
+
+    It unpacks as `x, gamma, mean, var, gy`. `.beta` and `.residual` are as in
+    `SecondOrderGradients`.
+    """
+
+    beta: Array | None = None
 
 
 class Stats:
@@ -54,14 +68,31 @@ class Stats:
         eps: The eps that was used.
     """
 
-    __slots__ = ("_residual", "channel_axis", "eps", "inv_std", "mean", "var")
+    __slots__ = ("_count", "_fusion", "_kept", "channel_axis", "eps", "inv_std", "mean", "var")
 
     def __init__(
-        self, mean: Array, residual: Array, var: Array, inv_std: Array, axes: Axes, eps: float
+        self,
+        found: dict[str, Array],
+        axes: Axes,
+        named: Mapping[str, Any],
+        added: Fusion,
+        count: int,
     ) -> None:
-        self.mean, self.var, self.inv_std = mean, var, inv_std
-        self._residual = residual  # what float64 could not hold of the mean
-        self.channel_axis, self.eps = axes, eps
+        self.mean, self.var, self.inv_std = found.pop("mean"), found.pop("var"), found.pop("r")
+        self.channel_axis, self.eps = axes, named["eps"]
+        self._kept, self._fusion, self._count = found, added, count
+        found["slope"] = named.get("slope")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in self.__slots__}
+        return state | {"_fusion": tuple(self._fusion)}  # so that it names no other module
+
+    def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
+        if isinstance(state, tuple):  # as the first release wrote it
+            state = {"_fusion": PLAIN, "_count": None} | state[1]
+            state["_kept"] = {"remainder": state.pop("_residual")}
+        for name, value in (state | {"_fusion": Fusion(*state["_fusion"])}).items():
+            setattr(self, name, value)
 
     def __repr__(self) -> str:
         return (
@@ -82,7 +113,8 @@ class Moments:
     __slots__ = ("_residual", "count", "mean", "var")
 
     def __init__(self, count: int, mean: Array, var: Array, *, _residual: Array = 0.0) -> None:
-        self.count, self.mean, self.var, self._residual = count, mean, var, _residual
+        self.count, self.mean, self.var = count, mean, var
+        self._residual = _residual  # what float64 could not hold of the mean
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both batches together."""
@@ -92,21 +124,23 @@ class Moments:
             shapes = tuple(other.mean.shape), tuple(self.mean.shape)
             raise ValueError("other has channel shape {}, but this has {}".format(*shapes))
         both = self, other
-        if any(hasattr(m.mean, "__cuda_ndarray__") for m in both):
-            mean, residual, var = self._merge_by_kernel(other)
+        if any(hasattr(each.mean, "__cuda_ndarray__") for each in both):
+            found = self._merge_by_kernel(other)
         else:
-            sums = [formulas.moment_sums(m.count, m.mean, m._residual, m.var) for m in both]
-            mean, residual, var = formulas.statistics(formulas.merge_moments(*sums))
-        return Moments(self.count + other.count, mean, var, _residual=residual)
+            left, right = (MomentSums.of(m.count, m.mean, m._residual, m.var) for m in both)
+            found = statistics(*left.merge(right))
+        count = self.count + other.count
+        return Moments(count, found["mean"], found["var"], _residual=found["remainder"])
 
-    def _merge_by_kernel(self, other: "Moments") -> tuple[Array, ...]:
+    def _merge_by_kernel(self, other: "Moments") -> dict[str, Array]:
         """Numba's device arrays have no arithmetic."""
-        from ._engine.cuda.moments import MERGE
-
-        given = [value for m in (self, other) for value in (m.mean, m._residual, m.var)]
-        values = [None if type(value) is float else value for value in (self.mean, *given, None)]
-        plan, arrays = plan_for(MERGE, tuple(values), tuple(range(self.mean.ndim)))
-        return plan.run(arrays, (self.count, other.count, 0.0))
+        named = {"x": self.mean}
+        for prefix, each in (("", self), ("other_", other)):
+            remainder = None if type(each._residual) is float else each._residual
+            own = {"m": each.count, "mean": each.mean, "remainder": remainder, "var": each.var}
+            named |= {prefix + name: value for name, value in own.items()}
+        found = engine.run(operations.MERGE, named, tuple(range(self.mean.ndim)))
+        return {name.removeprefix("merged_"): array for name, array in found.items()}
 
     def __repr__(self) -> str:
         return f"Moments(count={self.count}, mean={self.mean!r}, var={self.var!r})"

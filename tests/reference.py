@@ -4,6 +4,8 @@ It shares no algebra with them: the second order is the first order's steps, dif
 one. `test_reference.py` checks it against finite differences.
 """
 
+import math
+
 import numpy as np
 
 
@@ -88,3 +90,27 @@ class Reference:
         gd = -0.5 * gamma * r**3 * moment
         gcentred = gcentred + 2 * (gvar2 * centred + gd * u) / max(self.count, 1)
         return self.centre(gcentred), self.squeeze(ggamma2), ggy2
+
+
+def activation_at(activation, z):
+    """φ(z), φ′(z) and φ″(z)."""
+    name, slope = activation if isinstance(activation, tuple) else (activation, 0.01)
+    zero = np.zeros_like(z)
+    if name == "silu":
+        s = (1 + np.tanh(z / 2)) / 2
+        return z * s, s + z * s * (1 - s), s * (1 - s) * (2 + z * (1 - 2 * s))
+    if name == "gelu":
+        below = np.vectorize(math.erfc, [float])(-z / 2**0.5) / 2
+        density = np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5
+        return z * below, below + z * density, (2 - z**2) * density
+    return {
+        None: (z, zero + 1, zero),
+        "relu": (np.maximum(z, 0), zero + (z > 0), zero),
+        "relu6": (np.clip(z, 0, 6), zero + ((z > 0) & (z < 6)), zero),
+        "leaky_relu": (np.where(z > 0, z, slope * z), np.where(z > 0, 1, slope), zero),
+        "hardswish": (
+            z * np.clip(z + 3, 0, 6) / 6,
+            np.where(abs(z) < 3, z / 3 + 0.5, z > 0),
+            (abs(z) < 3) / 3,
+        ),
+    }[name]

@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 
 from .._common import float_types
 from .arrays import Array, Axes, Library, Spec
-from .maths import Operation
+from .maths import ACTIVATIONS, Operation
 
 ChannelAxis = int | Sequence[int] | None
+Activation = str | tuple[str, float] | None
 
 _REQUIRED = ("x", "mean", "var")
+_SLOPED, _USUAL_SLOPE = "leaky_relu", 0.01
 
 
 def eps(value: Any) -> float:
@@ -38,18 +40,38 @@ def _real(name: str, value: Any) -> float:
     return float(number)
 
 
+def activation(value: Any) -> tuple[str | None, float]:
+    """Its name, and its slope."""
+    if value is None or (isinstance(value, str) and value in ACTIVATIONS):
+        return value, _USUAL_SLOPE
+    if isinstance(value, tuple | list) and len(value) == 2 and value[0] == _SLOPED:
+        if not math.isfinite(slope := _real("activation's slope", value[1])):
+            raise ValueError(f"activation's slope must be finite, not {slope}")
+        return _SLOPED, slope
+    error = ValueError if isinstance(value, str | tuple | list) else TypeError
+    names = ", ".join(map(repr, ACTIVATIONS))
+    raise error(f"activation must be None, {names} or ({_SLOPED!r}, slope), not {value!r}")
+
+
 def refuse_keywords(function: str, keywords: Mapping[str, object]) -> NoReturn:
     if "momentum" in keywords:
         raise TypeError(
             f"{function}() takes decay, not momentum, on whose meaning frameworks disagree: pass "
             "decay=1 - momentum for PyTorch's momentum, or decay=momentum for Keras's"
         )
+    if function.endswith("backward") and (kept := keywords.keys() & {"activation", "mask", "beta"}):
+        raise TypeError(f"{function}() takes no {min(kept)}: stats has that of the forward pass")
     raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
 
 
 def float_type(subject: str, dtype: Any) -> None:
-    if not (float_types.is_float(dtype) and dtype.isnative):
+    if not float_types.is_float(dtype):
         raise TypeError(f"{subject} {dtype}; it must be {float_types.LISTED}")
+    if not dtype.isnative:
+        raise TypeError(
+            f"{subject} {dtype}, whose byte order is not this machine's; "
+            f"convert it with .astype({dtype.name!r})"
+        )
 
 
 def channel_axis(value: Any) -> int | Axes | None:
@@ -81,26 +103,27 @@ def _kept_axes(channel_axis: Axes | None, shape: tuple[int, ...], rank: int) -> 
 
 
 def channel_axes_of(
-    operation: Operation, named: Mapping[str, Spec], channel_axis: Axes | None
+    operation: Operation, specs: Mapping[str, Spec], channel_axis: Axes | None
 ) -> Axes:
-    """Check the types and shapes of the arrays that were passed, and return the channel axes."""
+    """Check the types and shapes of the float arrays, and return the channel axes."""
     for name in operation.arguments:
-        if name in _REQUIRED and name not in named:
+        if name in _REQUIRED and name not in specs:
             raise TypeError(f"{name} must be an array, not None")
-    for name, spec in named.items():
+    per_channel = *operation.given, *operation.updated
+    shapes = [specs[name].shape for name in ("gamma", *per_channel) if name in specs]
+    floats = {name: spec for name, spec in specs.items() if name != "mask"}
+    for name, spec in floats.items():
         float_type(f"{name} has type", spec.dtype)
 
-    x = named["x"]
-    given = {name: spec for name, spec in named.items() if name in operation.given}
-    rank = len(given.get("gamma", next(iter(given.values()))).shape) if given else 1
-    axes = _kept_axes(channel_axis, x.shape, rank)
+    x = specs["x"]
+    axes = _kept_axes(channel_axis, x.shape, len(shapes[0]) if shapes else 1)
     channel_shape = tuple(x.shape[axis] for axis in axes)
-    for name, spec in named.items():
-        if name in given:
+    for name, spec in floats.items():
+        if name in per_channel:
             if spec.shape != channel_shape:
                 raise ValueError(
-                    f"{name} has shape {spec.shape}, but x of shape {x.shape} with "
-                    f"channel_axis {axes} needs {channel_shape}"
+                    f"{'stats.' * (name in operation.stats)}{name} has shape {spec.shape}, but x "
+                    f"of shape {x.shape} with channel_axis {axes} needs {channel_shape}"
                 )
         elif spec.shape != x.shape:
             raise ValueError(f"{name} has shape {spec.shape}, but x has shape {x.shape}")
@@ -109,25 +132,48 @@ def channel_axes_of(
     return axes
 
 
+def mask_view(mask: Spec, shape: tuple[int, ...], channel_axes: Axes) -> Spec:
+    """The mask as an array of x's `shape`, but for a 1 on the channel axes."""
+    if getattr(mask.dtype, "kind", "") not in tuple("biu"):
+        raise TypeError(f"mask has type {mask.dtype}; it must hold booleans or integers")
+    full = tuple(1 if axis in channel_axes else size for axis, size in enumerate(shape))
+    bare = tuple(size for axis, size in enumerate(shape) if axis not in channel_axes)
+    if mask.shape == bare:
+        own = iter(mask.strides)
+        strides = [0 if axis in channel_axes else next(own) for axis in range(len(shape))]
+    elif len(mask.shape) == len(full) and all(
+        a in (1, b) for a, b in zip(mask.shape, full, strict=True)
+    ):
+        strides = [step * (size != 1) for size, step in zip(mask.shape, mask.strides, strict=True)]
+    else:
+        raise ValueError(
+            f"mask has shape {mask.shape}, but x of shape {shape} with channel_axis {channel_axes} "
+            f"needs {bare}, or {full} with 1 on any axis to broadcast over"
+        )
+    return Spec(full, tuple(strides), mask.dtype)
+
+
 def distinct_elements(name: str, spec: Spec) -> None:
     if spec.repeats_elements():
         raise ValueError(f"{name} is written to, but its strides {spec.strides} repeat elements")
 
 
-def written(
-    library: Library, names: Sequence[str], arrays: Sequence[Array], position: int, replaces: int
-) -> None:
-    """An array that is written may share no memory with those before it, unless it is the very
-    one at `replaces`."""
-    array = arrays[position]
-    if not library.is_writable(array):
-        raise ValueError(f"{names[position]} is read-only, but it is written in place")
-    for other in library.overlapping(array, arrays[:position]):
-        if other != replaces or not _coincide(library, array, arrays[other]):
-            allowed = f"it may be {names[replaces]} itself, or " if replaces >= 0 else "it must be "
-            raise ValueError(
-                f"{names[position]} overlaps {names[other]}; {allowed}separate from every argument"
-            )
+def written(library: Library, operation: Operation, arrays: Sequence[Array | None]) -> None:
+    """An array that is written may share no memory with those before it, unless it is `out` and
+    the very input that the operation can replace."""
+    names = operation.arguments
+    for name in operation.written:
+        if (array := arrays[position := names.index(name)]) is None:
+            continue
+        if not library.is_writable(array):
+            raise ValueError(f"{name} is read-only, but it is written in place")
+        twin = operation.in_place if name == "out" else None
+        for other in library.overlapping(array, arrays[:position]):
+            if names[other] != twin or not _coincide(library, array, arrays[other]):
+                allowed = f"it may be {twin} itself, or " if twin else "it must be "
+                raise ValueError(
+                    f"{name} overlaps {names[other]}; {allowed}separate from every argument"
+                )
 
 
 def _coincide(library: Library, first: Array, second: Array) -> bool:

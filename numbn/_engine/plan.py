@@ -1,4 +1,4 @@
-"""From arrays as users hold them to dense (outer, channels, inner) work for a back end.
+"""From arrays as users hold them to (outer, channels, inner) work for a back end.
 
 All that follows from shapes, strides and types is checked and decided once, in a Plan. A later
 call with the same ones only allocates and launches.
@@ -6,34 +6,43 @@ call with the same ones only allocates and launches.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from .._common import float_types
 from . import checks
-from .arrays import FLOAT32, FLOAT64, Array, Axes, Library, Spec, adopt
+from .arrays import BOOL, FLOAT32, FLOAT64, Array, Axes, Library, Spec, adopt
 from .cpu.ndarrays import fingerprint
-from .maths import Operation, Work
+from .maths import Operation, picker
+from .work import MOST_SETTINGS, Operand, Work
+
+Named = Mapping[str, Any]  # arrays and settings. It may hold more than an operation needs
 
 _MOST_PLANS = 4096
 _plans: dict[tuple[Any, ...], "Plan"] = {}
 
 
 def plan_for(
-    operation: Operation, values: tuple[Any, ...], axes: int | Axes | None, results: bool = True
+    operation: Operation, named: Named, axes: int | Axes | None, results: bool = True
 ) -> tuple["Plan", Sequence[Array]]:
-    """Check `values`, which are the inputs, the given arrays and `out`, and plan the work."""
-    written = operation.updated + 1
+    """Check an operation's arguments, and plan the work. Also returns them, as arrays."""
+    values, written = operation.pick_arguments(named), len(operation.written)
     key = operation, axes, results, (known := fingerprint(values, written))
     if plan := _plans.get(key):
         return plan, values
 
     library, arrays = adopt(operation.arguments, values, written)
     plan = plan_in(library, operation, arrays, axes, results)
-    for position, replaces in plan.written:
-        checks.written(library, operation.arguments, arrays, position, replaces)
+    checks.written(library, operation, arrays)
     if known:
         _remember(key, plan)
     return plan, arrays
+
+
+def run(operation: Operation, named: Named, axes: int | Axes | None) -> dict[str, Array]:
+    """An operation's outputs and results, by name."""
+    plan, arrays = plan_for(operation, named, axes)
+    return plan.run(arrays, named)
 
 
 def plan_in(
@@ -42,13 +51,15 @@ def plan_in(
     arrays: Sequence[Array],
     axes: int | Axes | None,
     results: bool = True,
+    order: Axes | None = None,
 ) -> "Plan":
     """The plan for arrays that are known to be the library's, and not to overlap."""
-    key = operation, library, axes, results, library.key(arrays)
+    key = operation, library, axes, results, order, library.key(arrays)
     if (plan := _plans.get(key)) is None:
-        specs = [None if array is None else library.spec(array) for array in arrays]
+        pairs = zip(operation.arguments, arrays, strict=True)
+        specs = {name: library.spec(array) for name, array in pairs if array is not None}
         channel_axis = None if axes is None else checks.integers("channel_axis", axes)
-        plan = Plan(library, operation, specs, channel_axis, results)
+        plan = Plan(library, operation, specs, channel_axis, results, order)
         _remember(key, plan)
     return plan
 
@@ -68,91 +79,157 @@ def _gather(order: Axes, shape: Sequence[int], channel_axes: Axes) -> tuple[Axes
 
 
 class Plan:
-    """One operation, on arrays of certain shapes, strides and types."""
+    """One operation, on arrays of certain shapes, strides and types.
+
+    A launch gets the arguments and then the new arrays, each in a *slot*. An array that does not
+    lie as the work needs it has a *stand-in* that does.
+
+    Args:
+        results: Whether the results are wanted.
+        order: The memory order of new outputs. By default it is x's.
+    """
 
     def __init__(
         self,
         library: Library,
         operation: Operation,
-        specs: Sequence[Spec | None],
+        specs: dict[str, Spec],
         channel_axis: Axes | None,
         results: bool,
+        order: Axes | None,
     ) -> None:
-        names, inputs = operation.arguments, len(operation.inputs)
-        named = {name: spec for name, spec in zip(names, specs, strict=True) if spec}
-        self.library = library
-        self.channel_axes = checks.channel_axes_of(operation, named, channel_axis)
-        self.written = []  # the position of each array that is written, and of the one it may be
-        for position in range(len(names) - 1 - operation.updated, len(names)):
-            if spec := specs[position]:
-                checks.distinct_elements(names[position], spec)
-                self.written.append((position, inputs - 1 if names[position] == "out" else -1))
+        self.library, self._operation = library, operation
+        specs |= _rows_of(operation, specs.pop("stats")) if "stats" in specs else {}
+        self.channel_axes = axes = checks.channel_axes_of(operation, specs, channel_axis)
+        for name in filter(specs.__contains__, operation.written):
+            checks.distinct_elements(name, specs[name])
 
         # The work takes the memory order of what it writes, so that nothing is copied back.
-        x, out = named["x"], named.get("out")
-        lead = out if out and out.is_dense(out.order) else x
-        parts = _gather(lead.order, x.shape, self.channel_axes)
-        outer, channels, inner = (math.prod(x.shape[axis] for axis in part) for part in parts)
-        self.count = outer * inner
-        order = sum(parts, ())
-        channel_shape = tuple(x.shape[axis] for axis in self.channel_axes)
-        channel_order = tuple(self.channel_axes.index(axis) for axis in parts[1])
+        x, out = specs["x"], specs.get("out")
+        new = Spec.dense(x.shape, order or x.order, x.dtype)
+        lead = out.order if out and out.is_dense(out.order) else order or x.order
+        self._outer, kept, inner = parts = _gather(lead, x.shape, axes)
+        self._row, self._channel_order = (*kept, *inner), tuple(map(axes.index, kept))
+        sizes = [math.prod(x.shape[axis] for axis in part) for part in parts]
+        self.count = sizes[0] * sizes[2]
 
-        users_types = [spec.dtype for name, spec in named.items() if not name.startswith("stats.")]
-        is_double = operation.precise or FLOAT64 in users_types
-        result_type = FLOAT64 if is_double else FLOAT32
-        make_output = library.allocator(x.shape, x.order, x.dtype)
-        make_result = library.allocator(channel_shape, channel_order, result_type)
-        self._makers: list[Callable[[], Array | None]] = [
-            *[make_output] * (operation.outputs - bool(out)),
-            *[make_result if results else lambda: None] * operation.results,
+        self._slots = {name: slot for slot, name in enumerate(operation.arguments)}
+        self._makers: list[Callable[[], Array]] = []
+        self._stand_ins: dict[str, Callable[[], Array]] = {}
+        for name in operation.outputs:
+            if out and name == operation.outputs[0]:
+                self._slots[name], specs[name] = self._slots["out"], specs.pop("out")
+            else:
+                specs[name] = new
+                self._add(name, library.allocator(x.shape, order or x.order, x.dtype))
+        if results:
+            specs |= self._add_results(specs, tuple(x.shape[axis] for axis in axes))
+        if "mask" in specs:
+            self._mask = checks.mask_view(specs["mask"], x.shape, axes)
+        operands = {name: self._operand(name, spec) for name, spec in specs.items()}
+
+        made = *operation.outputs, *operation.carriers(operation.results) * results
+        self._made = {name: self._slots[name] for name in (*made, *["mask"] * ("mask" in specs))}
+        self._pick_settings = picker(operation.settings)
+        limits = [_largest(specs.get(name)) for name in operation.updated]
+        self._last_settings = (*limits, *[0.0] * MOST_SETTINGS)[
+            : MOST_SETTINGS - len(operation.settings)
         ]
+        work = Work(operation, *sizes, operands, (*operation.settings, *operation.limits))
+        self._launch = library.launcher(work) if sizes[1] else lambda *_: None
 
-        # The back end's operands are the arguments, then the new arrays. One that is not dense in
-        # the order of the work has a stand-in that is.
-        self._passed = len(names) - (not out)
-        self._outputs = range(len(names) - 1, len(names) - 1 + operation.outputs)
-        self._copy_back = range(len(names) - 1 - operation.updated, self._outputs.stop)
-        self._inputs = inputs
-        self._stand_ins: dict[int, Callable[[], Array]] = {}
-        new = Spec.dense(x.shape, x.order, x.dtype)
-        for position, spec in enumerate([*specs[:-1], *[out or new] * operation.outputs]):
-            needed = channel_order if inputs <= position < self._outputs.start else order
-            if spec and not spec.is_dense(needed):
-                self._stand_ins[position] = library.allocator(spec.shape, needed, spec.dtype)
+    def _add(self, name: str, make: Callable[[], Array]) -> None:
+        self._slots[name] = len(self._operation.arguments) + len(self._makers)
+        self._makers.append(make)
 
-        dtypes = tuple(spec and spec.dtype for spec in specs[:-1])
-        result_types = (result_type if results else None,) * operation.results
-        result_types += dtypes[len(dtypes) - operation.updated :]
-        work = Work(
-            operation, outer, channels, inner, dtypes[:inputs], dtypes[inputs:], result_types
+    def _add_results(self, specs: Mapping[str, Spec], shape: tuple[int, ...]) -> dict[str, Spec]:
+        operation, order = self._operation, self._channel_order
+        users = [spec.dtype for name, spec in specs.items() if name not in operation.stats]
+        found: dict[str, Spec] = {}
+        for name in operation.carriers(operation.results):
+            is_double = name in (*operation.stats, "stats") or FLOAT64 in users
+            form = shape, order, FLOAT64 if is_double else FLOAT32
+            if name == "stats":
+                form = (len(operation.stats), *shape), (0, *(1 + axis for axis in order)), FLOAT64
+            self._add(name, self.library.allocator(*form))
+            spec = Spec.dense(*form)
+            found |= _rows_of(operation, spec) if name == "stats" else {name: spec}
+        return found
+
+    def _operand(self, name: str, spec: Spec) -> Operand:
+        """Where the back end finds an array, which may be in a stand-in."""
+        operation, library, order = self._operation, self.library, (*self._outer, *self._row)
+        (carrier,) = operation.carriers((name,))
+        slot = self._slots[carrier]
+        if carrier != name:
+            row = operation.stats.index(name)
+            return Operand(slot, spec.dtype, row * math.prod(spec.shape) * spec.dtype.itemsize)
+        if name == "mask":
+            # A pass that finds statistics keeps a copy of its own, for the gradients.
+            is_kept = "r" in operation.results and "r" in self._slots
+            if is_kept or spec.dtype != BOOL or not self._mask.is_dense(order):
+                self._stand_ins[name] = library.allocator(self._mask.shape, order, BOOL)
+            return Operand(slot, BOOL)
+        if name not in (*operation.inputs, *operation.outputs):
+            if not spec.is_dense(self._channel_order):
+                self._stand_ins[name] = library.allocator(
+                    spec.shape, self._channel_order, spec.dtype
+                )
+            return Operand(slot, spec.dtype)
+
+        may_have_gaps = name in operation.inputs and not library.is_gpu
+        pitch = (
+            spec.pitch(self._outer, self._row) if may_have_gaps or spec.is_dense(order) else None
         )
-        self._launch = library.launcher(work) if channels else lambda *_: None
+        if pitch is None:
+            self._stand_ins[name] = library.allocator(spec.shape, order, spec.dtype)
+            pitch = spec.dtype.itemsize * math.prod(spec.shape[axis] for axis in self._row)
+        return Operand(slot, spec.dtype, pitch=pitch)
 
-    def run(self, arrays: Sequence[Array], settings: Sequence[float]) -> tuple[Array, ...]:
-        """The outputs, then the results."""
-        operands = *arrays[: self._passed], *map(operator.call, self._makers)
+    def run(self, arrays: Sequence[Array], named: Named) -> dict[str, Array]:
+        """The outputs, the results and the mask as it was used. `named` holds the settings."""
+        slots = *arrays, *map(operator.call, self._makers)
+        settings = self._pick_settings(named) + self._last_settings
         if self._stand_ins:
-            self._run_on_stand_ins(operands, settings)
+            slots = self._run_on_stand_ins(slots, settings)
         else:
-            self._launch(operands, settings)
-        return operands[self._outputs.start :]
+            self._launch(slots, settings)
+        return {name: slots[slot] for name, slot in self._made.items()}
 
-    def _run_on_stand_ins(self, operands: tuple[Array, ...], settings: Sequence[float]) -> None:
+    def _run_on_stand_ins(
+        self, slots: tuple[Array, ...], settings: tuple[float, ...]
+    ) -> tuple[Array, ...]:
         """Maps work in place, so an input is rearranged into an output where one is free."""
-        library, dense = self.library, list(operands)
-        for position, make in self._stand_ins.items():
-            if position >= self._inputs:
-                dense[position] = make()
-        outputs = [dense[position] for position in self._outputs]
-        free = [out for out in outputs if not library.overlapping(out, operands[: self._inputs])]
+        library, operation, place, dense = self.library, self._operation, self._slots, list(slots)
+        for name, make in self._stand_ins.items():
+            if name not in operation.inputs:
+                dense[place[name]] = make()
+        free: list[Array] = []
+        if not self._stand_ins.keys().isdisjoint(operation.inputs):
+            inputs = [slots[place[name]] for name in operation.inputs]
+            outputs = [dense[place[name]] for name in operation.outputs]
+            free = [output for output in outputs if not library.overlapping(output, inputs)]
 
-        for position, make in self._stand_ins.items():
-            if position < self._inputs:
-                dense[position] = free.pop() if free else make()
-            if position < self._outputs.start:
-                library.copy(dense[position], operands[position])
+        for name, make in self._stand_ins.items():
+            slot = place[name]
+            if name in operation.inputs:
+                dense[slot] = free.pop() if free else make()
+            if name == "mask":
+                library.copy_mask(dense[slot], slots[slot], self._mask)
+            elif name not in operation.outputs:
+                library.copy(dense[slot], slots[slot])
         self._launch(tuple(dense), settings)
-        for position in self._stand_ins:
-            if position in self._copy_back:
-                library.copy(operands[position], dense[position])
+
+        for name in self._stand_ins.keys() & {*operation.updated, *operation.outputs}:
+            library.copy(slots[place[name]], dense[place[name]])
+            dense[place[name]] = slots[place[name]]
+        return tuple(dense)
+
+
+def _rows_of(operation: Operation, bundle: Spec) -> dict[str, Spec]:
+    """A bundle is always an array that a plan has made."""
+    return dict.fromkeys(operation.stats, Spec(bundle.shape[1:], bundle.strides[1:], bundle.dtype))
+
+
+def _largest(spec: Spec | None) -> float:
+    return float(float_types.finfo(spec.dtype).max) if spec else math.inf

@@ -155,6 +155,37 @@ def test_an_empty_batch_changes_nothing(device, rng, shape):
         assert not result.any(), name
 
 
+@pytest.mark.parametrize(("scale", "kept_in"), [(1e3, np.float16), (1e25, np.float32)])
+def test_running_statistics_stay_where_a_new_value_would_not_fit(device, rng, scale, kept_in):
+    x = (rng.standard_normal((64, 2)) * [scale, 1]).astype(np.float32)
+    mean, var = device.put(np.zeros(2, kept_in)), device.put(np.ones(2, kept_in))
+    numbn.batch_norm(device.put(x), running_mean=mean, running_var=var, decay=0.5)
+    expected = [0, x[:, 1].mean() / 2], [1, (1 + x[:, 1].var(ddof=1)) / 2]
+    np.testing.assert_allclose([device.get(mean), device.get(var)], expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "powers", "widest"),
+    [(np.float64, range(-320, 308, 5), (-144, 149)), (np.float32, range(-44, 38), (-35, 35))],
+    ids=["float64", "float32"],
+)
+@pytest.mark.parametrize("shape", [(24,), (2, 36)], ids=["interleaved", "planar"])
+def test_at_any_scale_a_channel_is_right_or_nan(device, rng, dtype, powers, widest, shape):
+    powers = np.array(powers[:: 4 if device.simulated else 1])
+    base = np.float32(rng.standard_normal(shape)).astype(np.float64)
+    x = np.moveaxis(np.multiply.outer(10.0**powers, base), 0, 1).astype(dtype, order="C")
+    y = np.moveaxis(normalize(device, x, eps=0), 1, 0)
+    for power, channel in zip(powers, y, strict=True):
+        if widest[0] <= power <= widest[1] or not np.isnan(channel).all():
+            assert_close(channel, (base - base.mean()) / base.std(), f"1e{power}")
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-200, 1e200])
+def test_a_constant_channel_is_told_from_one_whose_variance_underflows(device, value):
+    x = np.array([[value, 0.0], [value, 1e-200], [value, -1e-200]])
+    np.testing.assert_array_equal(normalize(device, x, eps=0), [[0, np.nan]] * 3)
+
+
 @pytest.mark.huge
 @pytest.mark.parametrize("shape", [(2**15 + 1, 2, 2**15), (2**29 + 2, 4), (1, 1, 2**31 + 64)])
 def test_over_two_billion_elements(device, shape):

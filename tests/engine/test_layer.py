@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -215,3 +216,22 @@ def test_converts_to_the_scale_and_shift_of_evaluation_mode(make):
     layer.load_state_dict(SAMPLE)
     norm = layer.to_scale_shift()
     np.testing.assert_array_equal([norm.scale, norm.shift], [[1, -2], [-0.5, -6]])
+
+
+def test_an_even_average_passes_over_a_batch_in_just_the_channel_that_is_not_finite(device, rng):
+    layer = numbn.BatchNorm(2, decay=None, dtype=np.float64, device=device.layer_device)
+    batches = 5 + rng.standard_normal((3, 8, 2))
+    batches[0, 0, 0] = np.inf
+    for x in batches:
+        layer(device.put(x))
+    state, kept = layer.state_dict(), (batches[1:, :, 0], batches[:, :, 1])
+    assert_close(state["running_mean"], np.array([each.mean() for each in kept]))
+    assert_close(state["running_var"], np.array([each.var(1, ddof=1).mean() for each in kept]))
+
+
+def test_threads_that_train_one_layer_lose_no_batch(rng):
+    layer, batches = numbn.BatchNorm(64, decay=None, dtype="f8"), rng.random((400, 100, 64))
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(layer, batches))
+    assert layer.batches == 400
+    assert_close(layer.running_mean, batches.mean((0, 1)))

@@ -5,10 +5,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .library import FLOAT32, FLOAT64, Array, Axes, Library, Spec
+from ..work import Array
+from .library import BOOL, FLOAT32, FLOAT64, Axes, Library, Spec
 from .numpy import NUMPY
 
-__all__ = ["FLOAT32", "FLOAT64", "Array", "Axes", "Library", "Spec", "adopt", "placement", "torch"]
+__all__ = [
+    "BOOL",
+    "FLOAT32",
+    "FLOAT64",
+    "Array",
+    "Axes",
+    "Library",
+    "Spec",
+    "adopt",
+    "placement",
+    "torch",
+]
 
 
 def adopt(

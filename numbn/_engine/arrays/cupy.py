@@ -6,8 +6,9 @@ from typing import Any
 
 import cupy
 
+from ..work import Array
 from .gpu import Gpu
-from .library import Array, Axes, Library
+from .library import Axes, Library
 
 
 class CuPy(Gpu):

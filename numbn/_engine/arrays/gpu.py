@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..maths import Work
-from .library import FLOAT64, Array, Launch, Library, Spec
+from ..work import Array, Launch, Work
+from .library import FLOAT64, Library, Spec
 
 
 class Gpu(Library):
     """An array library on one GPU. The defaults suit arrays with NumPy's attributes."""
 
+    is_gpu = True
     index: int  # of the device
 
     @abc.abstractmethod
@@ -30,6 +31,11 @@ class Gpu(Library):
         from .. import cuda
 
         cuda.rearrange(self, target, source)
+
+    def copy_mask(self, target: Array, mask: Array, view: Spec) -> None:
+        from .. import cuda
+
+        cuda.rearrange(self, target, mask, view)
 
     def launcher(self, work: Work) -> Launch:
         from .. import cuda

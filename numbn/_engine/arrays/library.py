@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from ..maths import Work
+from ..work import Array, Launch, Work
 
-Array = Any  # an array of any library
 Axes = tuple[int, ...]
-Launch = Callable[[tuple[Array, ...], Sequence[float]], None]  # (arrays, settings)
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+BOOL, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Spec(NamedTuple):
@@ -40,6 +37,20 @@ class Spec(NamedTuple):
         wanted = dense_strides(self.shape, order, self.dtype.itemsize)
         axes = zip(self.shape, self.strides, wanted, strict=True)
         return 0 in self.shape or all(size == 1 or has == needs for size, has, needs in axes)
+
+    def pitch(self, outer: Axes, row: Axes) -> int | None:
+        """The bytes from row to row, if each row is contiguous and they lie evenly apart."""
+        wanted = dense_strides(self.shape, (*outer, *row), self.dtype.itemsize)
+        if self.is_dense((*outer, *row)):
+            return self.dtype.itemsize * math.prod(self.shape[axis] for axis in row)
+        if any(self.shape[axis] > 1 and self.strides[axis] != wanted[axis] for axis in row):
+            return None
+        slow, *faster = [axis for axis in outer if self.shape[axis] > 1]
+        for axis in faster:
+            if self.strides[slow] != self.strides[axis] * self.shape[axis]:
+                return None
+            slow = axis
+        return self.strides[slow]
 
     def repeats_elements(self) -> bool:
         """Might two indices lead to the same memory?"""
@@ -68,6 +79,8 @@ def dense_strides(shape: Sequence[int], order: Axes, itemsize: int) -> tuple[int
 
 
 class Library(Protocol):
+    is_gpu = False  # if not, its kernels also take an input whose rows lie apart
+
     def key(self, arrays: Sequence[Array | None]) -> Hashable:
         """A quick stand-in for the arrays' specs: equal keys mean equal specs."""
         return tuple([a if a is None else (a.shape, a.strides, a.dtype) for a in arrays])
@@ -81,7 +94,10 @@ class Library(Protocol):
 
     def copy(self, target: Array, source: Array) -> None: ...
 
-    def launcher(self, work: "Work") -> Launch: ...
+    def copy_mask(self, target: Array, mask: Array, view: Spec) -> None:
+        """Write `mask != 0`, with the mask's memory read as `view`."""
+
+    def launcher(self, work: Work) -> Launch: ...
 
     def is_writable(self, array: Array) -> bool:
         return True

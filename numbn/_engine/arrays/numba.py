@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..cuda import driver
+from ..work import Array
 from .gpu import Gpu
-from .library import Array, Axes, Library, Spec, dense_strides
+from .library import Axes, Library, Spec, dense_strides
 
 from numba import cuda  # isort: skip (only now is it known to be NVIDIA's)
 

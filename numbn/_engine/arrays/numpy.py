@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from .. import cpu
-from ..maths import Work
-from .library import Array, Axes, Launch, Library, Spec, dense_strides
+from ..work import Array, Launch, Work
+from .library import Axes, Library, Spec, dense_strides
 
 _ALIGNED_FROM = 64 * cpu.PAGE  # bytes
 
@@ -24,6 +24,8 @@ class NumPy(Library):
         return Spec(array.shape, array.strides, array.dtype)
 
     def address(self, array: Array) -> int:
+        if not cpu.ndarrays.are_readable():
+            return array.ctypes.data
         return ctypes.c_size_t.from_address(id(array) + cpu.ndarrays.DATA).value
 
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
@@ -48,10 +50,17 @@ class NumPy(Library):
         return at_a_page
 
     def copy(self, target: Array, source: Array) -> None:
-        np.copyto(target, source)
+        cpu.rearrange(target, source)
+
+    def copy_mask(self, target: Array, mask: Array, view: Spec) -> None:
+        if mask.size == target.size:
+            viewed = mask.reshape(view.shape)
+        else:
+            viewed = np.broadcast_to(mask, view.shape)
+        np.copyto(target, viewed, casting="unsafe")
 
     def launcher(self, work: Work) -> Launch:
-        return cpu.Launcher(work).launch
+        return cpu.Launcher(work, None if cpu.ndarrays.are_readable() else self.address).launch
 
     def is_writable(self, array: Array) -> bool:
         return array.flags.writeable

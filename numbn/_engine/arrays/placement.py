@@ -8,9 +8,9 @@ import re
 
 import numpy as np
 
+from ..work import Array
 from . import adopt
 from .gpu import Gpu
-from .library import Array
 
 
 def on_device(device: str, values: np.ndarray) -> Array:
@@ -21,6 +21,14 @@ def on_device(device: str, values: np.ndarray) -> Array:
     from . import transfers
 
     return transfers.upload(int(found[1]) if found[1] else None, values)
+
+
+def beside(other: Array, values: np.ndarray) -> Array:
+    """New values, in the library and on the device of another array."""
+    library = adopt(["other"], [other], 0)[0]
+    array = library.allocator(values.shape, tuple(range(values.ndim)), values.dtype)()
+    assign("values", array, values)
+    return array
 
 
 def to_numpy(name: str, array: Array) -> np.ndarray:

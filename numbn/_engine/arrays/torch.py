@@ -12,12 +12,14 @@ import torch
 
 from ..._common import float_types
 from .. import cpu
-from ..maths import Work
+from ..work import Array, Launch, Work
 from .gpu import Gpu
-from .library import Array, Axes, Launch, Library, Spec, dense_strides
+from .library import Axes, Library, Spec, dense_strides
 
-_NAMES = {getattr(torch, name): name for name in float_types.NAMES}
+_MASK_TYPES = "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_NAMES = {getattr(torch, name): name for name in (*float_types.NAMES, *_MASK_TYPES)}
 _HUGE_FROM = 4 << 20  # bytes
+_MADV_HUGEPAGE = 14  # Linux's. Python's `mmap` has it only if it was built against recent headers
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
@@ -26,7 +28,7 @@ def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     small pages takes longer than the work itself."""
     if _madvise:
         start = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE)
-        _madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+        _madvise(start, ctypes.c_size_t(tensor.nbytes), _MADV_HUGEPAGE)
     return tensor
 
 
@@ -58,12 +60,15 @@ class Torch(Library):
     def copy(self, target: Array, source: Array) -> None:
         target.detach().copy_(source.detach())
 
+    def copy_mask(self, target: Array, mask: Array, view: Spec) -> None:
+        target.copy_(mask.as_strided(view.shape, [step // mask.itemsize for step in view.strides]))
+
     def launcher(self, work: Work) -> Launch:
         return cpu.Launcher(work, torch.Tensor.data_ptr, torch.get_num_threads).launch
 
 
 class TorchCuda(Torch, Gpu):
-    launcher = Gpu.launcher
+    is_gpu, launcher = True, Gpu.launcher
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..cuda import driver
+from ..work import Array
 from .gpu import Gpu
-from .library import Array
 from .numba import joint, on_stream
 
 from numba import cuda  # isort: skip (only now is it known to be NVIDIA's)

@@ -2,6 +2,7 @@
 
 from . import ndarrays
 from .launcher import Launcher
+from .rearrange import rearrange
 from .tiling import PAGE
 
-__all__ = ["PAGE", "Launcher", "ndarrays"]
+__all__ = ["PAGE", "Launcher", "ndarrays", "rearrange"]

@@ -6,10 +6,12 @@ Numba has no half types on the CPU, so these are read as 16-bit integers and con
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-from numba.core.registry import cpu_target
+from llvmlite import binding, ir
+from numba import types
 
-from .vectors import FLOAT32, FLOAT64, INT32, LANES, Builder, Value, lanes_of
+from ..symbols import FLOAT32, FLOAT64, Builder, Value, call, convert
+from .native import INT32, WORD, pointer
+from .vectors import LANES, cpu_has, lanes_below, lanes_of
 
 _INT16 = ir.IntType(16)
 _HALVES, _SHORTS = lanes_of(ir.HalfType()), lanes_of(_INT16)
@@ -22,6 +24,51 @@ class Element(NamedTuple):
     working: Any
     decode: Callable[[Builder, Value], Value] = lambda builder, vector: vector
     encode: Callable[[Builder, Value], Value] = lambda builder, vector: vector
+
+    @property
+    def number(self) -> Any:
+        """Numba's name for the working type."""
+        return types.float64 if self.working == FLOAT64 else types.float32
+
+    def read(self, builder: Builder, address: Value, index: Value, count: Value = None) -> Value:
+        """A vector in working precision. With a `count`, only that many lanes are read."""
+        vector = lanes_of(self.stored)
+        at = pointer(builder, address, self.stored, index, vector)
+        if count is None:
+            return self.decode(builder, builder.load(at, align=1))
+        arguments = at, INT32(1), lanes_below(builder, count), vector(None)
+        return self.decode(builder, call(builder, self._masked("load"), vector, *arguments))
+
+    def write(
+        self, builder: Builder, address: Value, index: Value, value: Value, count: Value = None
+    ) -> Value:
+        value = self.encode(builder, convert(builder, value, self.working))
+        at = pointer(builder, address, self.stored, index, value.type)
+        if count is None:
+            return builder.store(value, at, align=1)
+        arguments = value, at, INT32(1), lanes_below(builder, count)
+        return call(builder, self._masked("store"), ir.VoidType(), *arguments)
+
+    def _masked(self, verb: str) -> str:
+        return f"llvm.masked.{verb}.v{LANES}{self.stored.intrinsic_name}.p0"
+
+
+def whole_or_part(builder: Builder, count: Value, emit: Callable[[Value], Any]) -> list[Value]:
+    """`emit(None)` where a whole vector is left, else `emit(count)`: masks can be slow."""
+    if count is None:
+        return emit(None)
+    outcomes = []
+    whole = builder.icmp_signed(">=", count, WORD(LANES))
+    with builder.if_else(whole, likely=True) as branches:
+        for branch, lanes in zip(branches, (None, count), strict=True):
+            with branch:
+                outcomes.append([(value, builder.block) for value in emit(lanes) or ()])
+    joined = []
+    for sources in zip(*outcomes, strict=True):
+        joined.append(builder.phi(sources[0][0].type))
+        for source in sources:
+            joined[-1].add_incoming(*source)
+    return joined
 
 
 def _words(value: int) -> Value:
@@ -51,8 +98,7 @@ def _encode_bfloat16(builder: Builder, floats: Value) -> Value:
 
 def _cpu_converts_float16() -> bool:
     """Where it does not, LLVM would call a library function that a JIT cannot count on."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features.split(",")
+    return binding.get_process_triple().startswith(("aarch64", "arm64")) or cpu_has("f16c")
 
 
 def _decode_float16(builder: Builder, shorts: Value) -> Value:

@@ -1,91 +1,125 @@
 """Loops for interleaved data, where a vector holds one value of each of several columns.
 
-A column is a channel, or one place in a channel that is too short to fill vectors. Every column
-has its own pivot, sums and coefficients. They do not all fit in registers, so each vector of them
-is fetched once for the few rows that are taken together.
+A column is a channel, or one place in a channel that is too short to fill vectors. Narrow rows are
+read several at a time, as one. Every column has its own pivot, sums and coefficients. They do not
+all fit in registers, so each vector of them is fetched once for the rows that are taken together.
 """
 
-from typing import Any
+from typing import NamedTuple
 
-from .access import get, load, load_some, put, store, store_some
-from .steps import clear
-from .tiles import Rows, Tile
-from .tiling import Tiling
-from .vectors import LANES, blend, inline, plus, widen
-
-# How many rows are taken together: more than of planar data, to share those fetches.
-REDUCE_DEPTHS = 4, 4, 3  # for one, two and three inputs
-MAP_DEPTH = 3
-
-
-@inline
-def reduce(rows: Rows, depth: Any, terms: Any, inputs: Any, pivots: Any, sums: Any) -> None:
-    """Add each column's terms to `sums`."""
-    column, left = 0, rows.width
-    while left >= LANES:
-        (pivot,), total = load(pivots, column), load(sums, column)
-        for row in depth:
-            values = load(inputs, rows.start + row * rows.gap + column)
-            total = plus(total, terms(widen(values), pivot))
-        store(sums, column, total)
-        column, left = column + LANES, left - LANES
-    if left:
-        (pivot,), total = load(pivots, column), load(sums, column)
-        for row in depth:
-            values = load_some(inputs, rows.start + row * rows.gap + column, left)
-            total = plus(total, terms(widen(values), pivot))
-        store(sums, column, blend(left, total, load(sums, column)))
+from .chunks import SWEEPS
+from .records import Gathering, Mapping, Pointer, Reducing, Table
+from .steps import ENOUGH, GO_ON, Place, enter, run
+from .streams import (
+    can_store,
+    finish,
+    load,
+    load_some,
+    moved,
+    store,
+    store_some,
+    until_aligned,
+    valid,
+)
+from .tables import fetch, get, keep, put, zeros
+from .vectors import LANES, accumulate, between, broadcast, only, plus, widen
 
 
-@inline
-def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, table: Any) -> None:
-    column, left = 0, rows.width
-    while left >= LANES:
-        own = load(table, column)
-        for row in depth:
-            at = rows.start + row * rows.gap + column
-            store(outputs, at, function(load(inputs, at), own))
-        column, left = column + LANES, left - LANES
-    if left:
-        own = load(table, column)
-        for row in depth:
-            at = rows.start + row * rows.gap + column
-            store_some(outputs, at, left, function(load_some(inputs, at, left), own))
+def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
+    """Sum each column's terms."""
+    prepare, terms, streams, gauges, settings, sums, spread, sweeps, _ = enter(record, place)
+    channels = place[0].channels
+    for column in range(0, channels * spread, LANES):
+        keep(sums, column, zeros(sums))
+    for number in range(SWEEPS):
+        row, _, rows, depth, down, _, width = sweeps[number]
+        for turn in range(rows):
+            top, column, left = moved(streams, row + turn, 0), 0, channels * width
+            while left >= LANES:
+                here, own, total = top, fetch(gauges, column), fetch(sums, column)
+                for _ in range(depth):
+                    found = run(terms, widen(run(prepare, load(here, column), own, settings)))
+                    total, here = (
+                        accumulate(total, found, valid(here, column)),
+                        moved(here, down, 0),
+                    )
+                keep(sums, column, total)
+                column, left = column + LANES, left - LANES
+            if left:
+                here, own, total = top, fetch(gauges, column), fetch(sums, column)
+                for _ in range(depth):
+                    values = run(prepare, load_some(here, column, left), own, settings)
+                    inside = between(valid(here, column), 0, left)
+                    total = accumulate(total, run(terms, widen(values)), inside)
+                    here = moved(here, down, 0)
+                keep(sums, column, total)
+    return GO_ON
 
 
-@inline
-def can_align(tile: Tile) -> bool:
-    """Can `apply` store aligned vectors? The columns fix where each one starts."""
-    return (tile.start | tile.stride) % LANES == 0
+def gather(record: Pointer[Gathering], place: Pointer[Place]) -> int:
+    """Add up each channel's columns."""
+    sums, pivots, census, totals, partials, inner, repeats = enter(record, place)
+    channels = place[0].channels
+    if inner * repeats == 1:
+        totals = sums
+    else:
+        for channel in range(0, channels, LANES):
+            keep(totals, channel, zeros(totals))
+        column = 0
+        for _ in range(repeats):
+            for channel in range(channels):
+                total = get(totals, channel)
+                for _ in range(inner):
+                    total, column = plus(total, get(sums, column)), column + 1
+                put(totals, channel, total)
+    count = broadcast((float(census[0].values),))
+    for channel in range(0, channels, LANES):
+        keep(partials, channel, (*count, *fetch(pivots, channel), *fetch(totals, channel)))
+    return GO_ON
 
 
-@inline
-def to_columns(tiling: Tiling, channels: int, table: Any, columns: Any) -> Any:
-    """A table with each channel's entry in all of its columns."""
-    if tiling.repeats * tiling.spread == 1:
-        return table
-    column = 0
-    for _ in range(tiling.repeats):
-        for channel in range(channels):
-            entry = get(table, channel)
-            for _ in range(tiling.spread):
-                put(columns, column, entry)
+class Spreading(NamedTuple):
+    channels: Table
+    columns: Table
+    inner: int
+    repeats: int
+
+
+def spread(record: Pointer[Spreading], place: Pointer[Place]) -> int:
+    """Put each channel's entry in all of its columns."""
+    step, column = enter(record, place), 0
+    for _ in range(step.repeats):
+        for channel in range(place[0].channels):
+            entry = get(step.channels, channel)
+            for _ in range(step.inner):
+                put(step.columns, column, entry)
                 column += 1
-    return columns
+    return GO_ON
 
 
-@inline
-def to_channels(tiling: Tiling, channels: int, columns: Any, table: Any) -> Any:
-    """A table with the sum of each channel's columns."""
-    if tiling.repeats * tiling.spread == 1:
-        return columns
-    clear(table, channels)
-    column = 0
-    for _ in range(tiling.repeats):
-        for channel in range(channels):
-            total = get(table, channel)
-            for _ in range(tiling.spread):
-                total = plus(total, get(columns, column))
-                column += 1
-            put(table, channel, total)
-    return table
+def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
+    """The columns fix where each vector starts, so uncached rows must all start aligned."""
+    function, streams, coefficients, settings, sweeps, _ = enter(record, place)
+    is_ragged = until_aligned(streams, 0) or until_aligned(moved(streams, 1, 0), 0)
+    if is_ragged or not can_store(streams):
+        return GO_ON
+    channels = place[0].channels
+    for number in range(SWEEPS):
+        row, _, rows, depth, down, _, width = sweeps[number]
+        for turn in range(rows):
+            top, column, left = moved(streams, row + turn, 0), 0, channels * width
+            while left >= LANES:
+                here, own = top, fetch(coefficients, column)
+                for _ in range(depth):
+                    found = run(function, load(here, column), own, settings)
+                    store(here, column, only(found, valid(here, column)))
+                    here = moved(here, down, 0)
+                column, left = column + LANES, left - LANES
+            if left:
+                here, own = top, fetch(coefficients, column)
+                for _ in range(depth):
+                    found = run(function, load_some(here, column, left), own, settings)
+                    store_some(here, column, only(found, valid(here, column)), left)
+                    here = moved(here, down, 0)
+    finish(streams)
+    return ENOUGH

@@ -1,92 +1,110 @@
 """Loops for planar data, where a vector holds values of one channel.
 
 Both take a group of channels along a few rows, so that short rows still make long runs in memory.
-Masked loads and stores are slow, so only the ends of such a run have them.
+Masked loads and stores can be slow, so only the ends of such a run have them.
 """
 
-from typing import Any
+from .chunks import SWEEPS
+from .records import Gathering, Mapping, Pointer, Reducing
+from .steps import ENOUGH, GO_ON, Place, enter, run
+from .streams import (
+    can_store,
+    finish,
+    load,
+    load_some,
+    moved,
+    store,
+    store_some,
+    until_aligned,
+    valid,
+    valid_around,
+)
+from .tables import fetch, get, keep, put, zeros
+from .vectors import LANES, accumulate, across, between, blend, broadcast, only, plus, widen
 
-from .access import get, load, load_some, put, store, store_some, until_aligned, zeros
-from .tiles import Rows, Tile
-from .tiling import Tiling
-from .vectors import LANES, across, blend, broadcast, inline, mute, plus, widen
 
-# How many rows are taken together. Far beyond eight streams, they evict each other from L1.
-REDUCE_DEPTHS = 4, 4, 2  # for one, two and three inputs
-MAP_DEPTH = 2
-
-
-@inline
-def reduce(rows: Rows, depth: Any, terms: Any, inputs: Any, pivots: Any, sums: Any) -> None:
-    """Add each channel's terms to its LANES columns of `sums`.
+def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
+    """Sum each channel's terms into its LANES columns.
 
     A channel's last vector is moved back to end where the channel does, and the lanes that it then
-    shares with the one before are muted.
+    shares with the one before are left out.
     """
-    alternates = len(zeros(sums)) <= 2 and len(depth) > 1  # two sets hide the additions' latency
-    shared = -rows.width % LANES
-    for channel in range(rows.channels):
-        at = rows.start + channel * rows.inner
-        last = at + rows.width - LANES
-        (pivot,) = broadcast(get(pivots, channel))
-        total, other = load(sums, channel * LANES), zeros(sums)
-        while at <= last:
-            for row in depth:
-                total = plus(total, terms(widen(load(inputs, at + row * rows.gap)), pivot))
-                if alternates:
-                    total, other = other, total
-            at += LANES
-        if shared:
-            for row in depth:
-                values = mute(shared, widen(load(inputs, last + row * rows.gap)), pivot)
-                total = plus(total, terms(values, pivot))
-        store(sums, channel * LANES, plus(total, other) if alternates else total)
-
-
-@inline
-def apply(rows: Rows, depth: Any, function: Any, inputs: Any, outputs: Any, table: Any) -> None:
-    """A vector that two channels share is blended from both, so that stores stay aligned."""
-    at = rows.start
-    for channel in range(rows.channels):
-        start = rows.start + channel * rows.inner
-        at, stop = max(at, start), start + rows.width
-        own = broadcast(get(table, channel))
-        head = until_aligned(outputs, at)
-        if head:  # only uncached outputs, one row at a time
-            store_some(outputs, at, head, function(load_some(inputs, at, head), own))
-            at += head
-        while at + LANES <= stop:
-            for row in depth:
-                here = at + row * rows.gap
-                store(outputs, here, function(load(inputs, here), own))
-            at += LANES
-        if at < stop and rows.width == rows.inner and channel + 1 < rows.channels:
-            next_one = broadcast(get(table, channel + 1))
-            for row in depth:
-                values = load(inputs, at + row * rows.gap)
-                both = blend(stop - at, function(values, own), function(values, next_one))
-                store(outputs, at + row * rows.gap, both)
-            at += LANES
-        elif at < stop:
-            for row in depth:
-                here, left = at + row * rows.gap, stop - at
-                store_some(outputs, here, left, function(load_some(inputs, here, left), own))
-
-
-@inline
-def can_align(tile: Tile) -> bool:
-    return True
-
-
-@inline
-def to_columns(tiling: Tiling, channels: int, table: Any, columns: Any) -> Any:
-    """These loops broadcast a channel's entry as they need it."""
-    return table
-
-
-@inline
-def to_channels(tiling: Tiling, channels: int, columns: Any, table: Any) -> Any:
-    """A table with the sum of each channel's lanes."""
+    prepare, terms, streams, gauges, settings, sums, _, sweeps, inner = enter(record, place)
+    channels = place[0].channels
     for channel in range(channels):
-        put(table, channel, across(load(columns, channel * LANES)))
-    return table
+        keep(sums, channel * LANES, zeros(sums))
+    for number in range(SWEEPS):
+        row, position, rows, depth, down, along, width = sweeps[number]
+        last = max(width - LANES, 0)
+        for turn in range(rows):
+            top = moved(streams, row + turn, position)
+            for channel in range(channels):
+                own, start, at = broadcast(get(gauges, channel)), channel * inner, 0
+                total, other = fetch(sums, channel * LANES), zeros(sums)  # two hide the latency
+                while at + LANES <= width:
+                    here = top
+                    for _ in range(depth):
+                        found = run(
+                            terms, widen(run(prepare, load(here, start + at), own, settings))
+                        )
+                        total, other = other, accumulate(total, found, valid(here, at))
+                        here = moved(here, down, along)
+                    at += LANES
+                here = top
+                for _ in range(depth if at < width else 0):
+                    values = run(prepare, load_some(here, start + last, width), own, settings)
+                    new = between(valid_around(here, last, width), at - last, width - last)
+                    total = accumulate(total, run(terms, widen(values)), new)
+                    here = moved(here, down, along)
+                keep(sums, channel * LANES, plus(total, other))
+    return GO_ON
+
+
+def gather(record: Pointer[Gathering], place: Pointer[Place]) -> int:
+    """Add up each channel's lanes."""
+    step = enter(record, place)
+    count = float(step.census[0].values)
+    for channel in range(place[0].channels):
+        totals = across(fetch(step.sums, channel * LANES))
+        put(step.partials, channel, (count, *get(step.pivots, channel), *totals))
+    return GO_ON
+
+
+def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
+    """A vector that two channels share has coefficients from both, so that stores stay aligned."""
+    function, streams, coefficients, settings, sweeps, inner = enter(record, place)
+    if not can_store(streams):
+        return GO_ON
+    channels = place[0].channels
+    for number in range(SWEEPS):
+        row, position, rows, depth, down, along, width = sweeps[number]
+        joined = channels - 1 if width == inner and width >= LANES else 0
+        for turn in range(rows):
+            top, at = moved(streams, row + turn, position), 0
+            for channel in range(channels):
+                own, start = broadcast(get(coefficients, channel)), channel * inner
+                while at < width:
+                    head = until_aligned(top, start + at)
+                    while at + LANES <= width and not head:
+                        here = top
+                        for _ in range(depth):
+                            found = run(function, load(here, start + at), own, settings)
+                            store(here, start + at, only(found, valid(here, at)))
+                            here = moved(here, down, along)
+                        at += LANES
+                    if at == width:
+                        break
+                    shares = channel < joined and not head
+                    count = LANES if shares else min(head or LANES, width - at)
+                    both = blend(width - at, own, broadcast(get(coefficients, channel + shares)))
+                    here = top
+                    for _ in range(depth):
+                        found = run(function, load_some(here, start + at, count), both, settings)
+                        store_some(
+                            here, start + at, only(found, valid_around(here, at, width)), count
+                        )
+                        here = moved(here, down, along)
+                    at += count
+                at -= width
+    finish(streams)
+    return ENOUGH

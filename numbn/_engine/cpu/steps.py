@@ -1,83 +1,236 @@
-"""The work on a group of channels that lies around the loops over its data."""
+"""What a step of a kernel is told.
 
-from typing import Any
+A step is a small compiled function of two pointers: to its own record, a named tuple that stays the
+same from call to call, and to the `Place` where it is to work. Python fills the record with
+`Member`s and integers. It is compiled for the members' types alone, so any operation that fills it
+with the same types shares it.
+"""
 
-from ..maths import where
-from .access import addresses, get, load, load_some, moved, put, sample, store, zeros
-from .tiles import Tile
-from .tiling import PAGE
-from .vectors import LANES, broadcast, inline
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
 
-@inline
-def sample_pivots(inputs: Any, tile: Tile, pivots: Any) -> None:
-    """Where the mean is still to be found, a channel's first value stands in for it."""
-    if tile.values == 0:
-        clear(pivots, tile.channels)
-    elif tile.inner == 1:
-        for channel in range(0, tile.channels, LANES):
-            store(pivots, channel, load_some(inputs, tile.start + channel, tile.channels - channel))
-    else:
-        for channel in range(tile.channels):
-            put(pivots, channel, sample(inputs, tile.start + channel * tile.inner))
+from ..maths import Routine
+from ..symbols import FLOAT64, Builder, Value, convert, evaluate
+from .elements import ELEMENTS
+from .native import WORD, Address, c_function, emitted, packed, pointer, tuple_of, words_of
+from .vectors import Vector, lanes_of, splat
 
-
-@inline
-def given_pivots(rounded: Any, given: Any, tile: Tile, pivots: Any) -> None:
-    for channel in range(0, tile.channels, LANES):
-        mean = load_some(given, tile.first + channel, tile.channels - channel)[0]
-        store(pivots, channel, (rounded(mean),))
+GO_ON, ENOUGH = 0, 1  # what a step returns. ENOUGH skips the rest of its stage for this chunk
 
 
-@inline
-def improve_pivots(tile: Tile, pivots: Any, sums: Any) -> bool:
-    """Move each pivot that lay over 4σ from its mean to that mean, and say whether any did.
+class Place(NamedTuple):
+    """The first four are the homes that an offset may count from."""
 
-    Such a pivot costs digits of the variance. Only float64 data has none to spare.
-    """
-    improved = False
-    for channel in range(tile.channels):
-        sum_e, sum_ee = get(sums, channel)
-        far = 17.0 * sum_e * sum_e > 16.0 * tile.values * sum_ee
-        put(pivots, channel, (get(pivots, channel)[0] + where(far, sum_e / tile.values, 0.0),))
-        improved |= far
-    return improved
+    zero: Address
+    call: Address  # the workspace, which starts with the settings and the arrays' addresses
+    scratch: Address  # the thread's part of it
+    tables: Address  # the group's part of it
+    first: int  # channel of the group
+    channels: int
+    chunk: int
 
 
-@inline
-def clear(table: Any, length: int) -> None:
-    for index in range(0, length, LANES):
-        store(table, index, zeros(table))
+ANYWHERE, CALL, SCRATCH, TABLES = range(4)
 
 
-@inline
-def can_stream(inputs: Any, outputs: Any) -> bool:
-    """Is it safe and fast to write past the cache? Not to an input, whose lines are in it already,
-    nor to two outputs that compete for it."""
-    fits, places = True, addresses(outputs)
-    for place in places:
-        fits &= place % 64 == 0
-        for source in addresses(inputs):
-            fits &= place != source
-    return fits and (len(places) == 1 or (places[-1] - places[0]) % PAGE != 0)
+class Spot(NamedTuple):
+    """Where something lies, wherever the place is."""
+
+    home: int
+    offset: int
+    chunk_pitch: int = 0  # not 0 if each chunk has its own
 
 
-@inline
-def keep_sums(tile: Tile, pivots: Any, sums: Any, partial: Any) -> None:
-    count = broadcast((float(tile.values),))
-    for channel in range(0, tile.channels, LANES):
-        store(partial, channel, (*count, *load(pivots, channel), *load(sums, channel)))
+class Here:
+    """The `Place`, while code is generated."""
+
+    def __init__(self, builder: Builder, place: Value) -> None:
+        self.builder, self._address = builder, builder.ptrtoint(place, WORD)
+        self.place = Place(*cgutils.unpack_tuple(builder, builder.load(place)))
+
+    def word(self, address: Any, index: Value, kind: Any = WORD) -> Value:
+        return self.builder.load(pointer(self.builder, address, kind, index))
+
+    def locate(self, home: Value, offset: Value, chunk_pitch: Value) -> Value:
+        start = self.builder.add(self.word(self._address, home), offset)
+        return self.builder.add(start, self.builder.mul(chunk_pitch, self.place.chunk))
+
+    def array(self, word: Value) -> Value:
+        """The address that `Work.word_of` an operand leads to."""
+        return self.word(self.place.call, word)
 
 
-@inline
-def merge_chunks(merge: Any, channels: int, chunks: int, partials: Any, pitch: int) -> None:
-    """Merge the chunks' sums pairwise, in a fixed order, into the first chunk's."""
-    gap = 1
-    while gap < chunks:
-        chunk = 0
-        while chunk + gap < chunks:
-            left, right = moved(partials, chunk * pitch), moved(partials, (chunk + gap) * pitch)
-            for channel in range(0, channels, LANES):
-                store(left, channel, merge(load(left, channel), load(right, channel)))
-            chunk += 2 * gap
-        gap *= 2
+class Kind(types.Type):
+    """The type of a member, which is held as some 64-bit words."""
+
+    words: int
+
+    @property
+    def entered(self) -> Any:
+        """The type that the step sees it as."""
+        return self
+
+    def enter(self, here: Here, words: list[Value]) -> Any:
+        return words
+
+
+def held_as_words(kind: Any) -> Any:
+    @register_model(kind)
+    class Model(models.PrimitiveModel):
+        def __init__(self, manager: Any, member: Kind) -> None:
+            super().__init__(manager, member, ir.ArrayType(WORD, member.words))
+
+    return kind
+
+
+class Member(NamedTuple):
+    kind: Any
+    words: Sequence[int] = ()
+
+
+@intrinsic
+def enter(typing: Any, record: Any, place: Any) -> Any:
+    """The record, with everything in it found at this place."""
+    kinds = list(record.dtype)
+    entered = [kind.entered if isinstance(kind, Kind) else kind for kind in kinds]
+    result = types.BaseTuple.from_types(entered, record.dtype.instance_class)
+
+    def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+        here, members = Here(builder, values[1]), []
+        for kind, value in zip(
+            kinds, cgutils.unpack_tuple(builder, builder.load(values[0])), strict=True
+        ):
+            is_found = isinstance(kind, Kind)
+            members.append(
+                kind.enter(here, cgutils.unpack_tuple(builder, value)) if is_found else value
+            )
+        return packed(builder, context.get_value_type(result), members)
+
+    return result(record, place), generate
+
+
+@held_as_words
+class _Records(Kind):
+    words = len(Spot._fields)
+
+    def __init__(self, record: Any) -> None:
+        self.record = record
+        super().__init__(f"Records({record.__name__})")
+
+    @property
+    def entered(self) -> Any:
+        return types.CPointer(words_of(self.record))
+
+    def enter(self, here: Here, words: list[Value]) -> Value:
+        layout = ir.ArrayType(WORD, len(self.record._fields))
+        return pointer(here.builder, here.locate(*words), layout)
+
+
+@held_as_words
+class _Address(Kind):
+    words, entered = len(Spot._fields), types.int64
+
+    def enter(self, here: Here, words: list[Value]) -> Value:
+        return here.locate(*words)
+
+
+@held_as_words
+class _Array(Kind):
+    words, entered = 1, types.int64
+
+    def enter(self, here: Here, words: list[Value]) -> Value:
+        return here.array(*words)
+
+
+@held_as_words
+class _Settings(Kind):
+    def __init__(self, working: str, words: int) -> None:
+        self.working, self.words = working, words
+        super().__init__(f"Settings({working}, {words})")
+
+    @property
+    def entered(self) -> Any:
+        return tuple_of(Vector(ELEMENTS[self.working].number), self.words)
+
+    def enter(self, here: Here, words: list[Value]) -> list[Value]:
+        builder, working = here.builder, ELEMENTS[self.working].working
+        numbers = [here.word(here.place.call, word, FLOAT64) for word in words]
+        return [splat(builder, convert(builder, number, working)) for number in numbers]
+
+
+@held_as_words
+class _Routine(Kind):
+    words = 0
+
+    def __init__(self, routine: Routine) -> None:
+        self.routine = routine
+        super().__init__(f"Routine({routine.name})")
+
+
+@functools.cache
+def kind(cls: Any, *arguments: Any) -> Any:
+    """Making one of Numba's types is slow, even if it has been made before."""
+    return cls(*arguments)
+
+
+def records(record: Any, spot: Spot) -> Member:
+    """An array of named tuples of integers."""
+    return Member(kind(_Records, record), spot)
+
+
+def address(spot: Spot) -> Member:
+    return Member(kind(_Address, "Address"), spot)
+
+
+def array(word: int) -> Member:
+    """The address of one of the call's arrays."""
+    return Member(kind(_Array, "Array"), [word])
+
+
+def settings(working: str, positions: Sequence[int]) -> Member:
+    """Some of the call's settings, each in every lane of a vector."""
+    return Member(kind(_Settings, working, len(positions)), positions)
+
+
+def routine(routine: Routine) -> Member:
+    """Something to `run`."""
+    return Member(kind(_Routine, routine))
+
+
+@intrinsic
+def run(typing: Any, routine: Any, *groups: Any) -> Any:
+    """Evaluate a routine on tuples of vectors."""
+    vector = next((member for group in groups for member in group), Vector(types.float64))
+
+    def emit(builder: Builder, _: Any, groups: list[Value]) -> list[Value]:
+        values = [cgutils.unpack_tuple(builder, group) for group in groups]
+        return evaluate(
+            builder, routine.routine, values, lanes_of(ELEMENTS[vector.element.name].working)
+        )
+
+    result = tuple_of(vector, len(routine.routine.gives))
+    return emitted(result, [routine, types.StarArgTuple.from_types(groups)], emit)
+
+
+class Step(NamedTuple):
+    kernel: Any
+    words: list[int]  # its record
+
+
+@functools.cache
+def _compiled(function: Callable[..., int], record: Any, kinds: tuple[Any, ...]) -> Any:
+    pointers = types.BaseTuple.from_types(kinds, record), words_of(Place)
+    return c_function(function, types.int64(*map(types.CPointer, pointers)))
+
+
+def step(function: Callable[..., int], record: Any) -> Step:
+    """Compile a function for a record, unless that has been done."""
+    members = [each if isinstance(each, Member) else Member(types.int64, [each]) for each in record]
+    kernel = _compiled(function, type(record), tuple(member.kind for member in members))
+    return Step(kernel, [word for member in members for word in member.words])

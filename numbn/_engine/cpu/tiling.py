@@ -7,10 +7,11 @@ alone. The groups and the order of work change no bits, and are fitted to the th
 import math
 from typing import NamedTuple
 
+from ..work import Work
 from .vectors import LANES
 
 # Sizes, in elements.
-LINE = 2 * LANES  # a cache line of float32
+LINE = 16  # a cache line of float32
 PLANAR_FROM = 32  # the `inner` from which a channel's own values fill vectors well
 NARROW = 64  # an interleaved row below this is not worth a loop of its own
 RUN = 8192  # of a tile's row: the prefetcher is slow to pick up a new one, and overshoots its end
@@ -20,6 +21,8 @@ DEPTH = 512  # of one channel in a tile, to outweigh its partial sums
 MOST_CHUNKS = 256  # or up to four times that, where each row is a band
 
 CACHE = 24_000_000  # bytes of a call's arrays from which its outputs would leave the cache anyway
+CACHE_LINE = 64  # bytes
+MASK_BITS = 32  # the most positions in an interleaved row that has a mask
 PAGE = 4096  # bytes. Addresses a multiple of this apart compete for a place in the L1 cache
 
 
@@ -32,12 +35,25 @@ class Tiling(NamedTuple):
     bands: int  # how many parts `outer` is cut into
     pieces: int  # how many parts `inner` is cut into; a chunk is a piece of a band
     repeats: int  # how many narrow interleaved rows are read as one
-    spread: int  # how many columns of sums one channel of one row has
+    is_planar: bool
+
+    @property
+    def chunks(self) -> int:
+        return self.bands * self.pieces
+
+    @property
+    def spread(self) -> int:
+        """How many columns of sums one channel has."""
+        return LANES if self.is_planar else self.inner * self.repeats
+
+    @property
+    def columns(self) -> int:
+        return self.group_size * self.spread
 
 
 def is_planar(outer: int, inner: int) -> bool:
     """Interleaved loops set up each column, which takes a deep batch to pay for."""
-    return inner >= PLANAR_FROM or inner >= max(LANES, outer)
+    return inner >= PLANAR_FROM or inner >= max(8, outer) or inner == 0
 
 
 def _parts_of(total: int, size: int) -> int:
@@ -55,7 +71,9 @@ def _chunks(values: int, group_size: int) -> int:
     return 1 << chunks.bit_length() - 1  # most thread counts divide a power of two
 
 
-def choose(outer: int, channels: int, inner: int, threads: int, reduces: bool) -> Tiling:
+def choose(work: Work, threads: int) -> Tiling:
+    outer, channels, inner = work.outer, work.channels, work.inner
+    reduces = work.operation.reduction is not None
     planar, row = is_planar(outer, inner), channels * inner
     group_size = min(max(RUN // max(inner, 1), 1), channels)
     if reduces:
@@ -66,12 +84,13 @@ def choose(outer: int, channels: int, inner: int, threads: int, reduces: bool) -
 
     bands = max(min(chunks, outer), 1)
     if reduces and inner >= LONG and 0 < outer < 4 * bands:
-        bands = outer  # too few rows for `sweep`, which can make its own out of a single one
+        bands = outer  # too few rows for a sweep, which can make its own out of a single one
     pieces = max(min(chunks // bands, inner // LONG), 1)
 
     repeats = 1
-    if not planar and 0 < row < NARROW:
+    if not planar and 0 < row < NARROW and not work.has_gaps:
         repeats = _round_up(_parts_of(NARROW, row), LINE // math.gcd(row, LINE))
+        repeats = min(repeats, MASK_BITS // inner) if work.operation.is_masked else repeats
 
     groups = _parts_of(channels, group_size)
     if bands * pieces < threads or (planar and reduces):
@@ -81,11 +100,9 @@ def choose(outer: int, channels: int, inner: int, threads: int, reduces: bool) -
     if not planar:  # whole cache lines, so that only a row's end takes the loops' masked path
         group_size = min(_round_up(group_size, LINE // math.gcd(inner, LINE)), channels)
     groups = _parts_of(channels, group_size)
-    spread = LANES if planar else inner
-    return Tiling(outer, channels, inner, group_size, groups, bands, pieces, repeats, spread)
+    return Tiling(outer, channels, inner, group_size, groups, bands, pieces, repeats, planar)
 
 
 def is_fused(tiling: Tiling, threads: int) -> bool:
     """Can the threads take whole groups evenly? Then each maps what it has just read."""
-    whole = tiling.bands * tiling.pieces == 1
-    return whole or tiling.groups % threads == 0 or tiling.groups >= 8 * threads
+    return tiling.chunks == 1 or tiling.groups % threads == 0 or tiling.groups >= 8 * threads

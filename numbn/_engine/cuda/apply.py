@@ -4,49 +4,77 @@ A thread writes only the elements that it has just read, so an output may be an 
 """
 
 import functools
-from typing import Any
 
-from ..maths import Map, Reals, formula
-from .primitives import gpu
-from .signatures import Source, Variant, pointer, several, working
+import numpy as np
+
+from ..maths import Real, Reals, Routine, Stage
+from . import masking
+from .primitives import device_function, gpu
+from .signatures import Pointer, Pointers, Source, Variant, pointer, several, working
 from .tables import get_row, member
 from .tiling import Tiling
 from .walking import advance, channel_of, start, walk_of
 
+_ZERO = np.float32(0.0)
 
-@formula
-def _coefficients(
-    table: Any, fields: tuple[int, ...], spread: int, channels: int, first: int, slot: int
+
+@device_function
+def _kept(counts: bool, value: Real) -> Real:
+    return value if counts else _ZERO
+
+
+@device_function
+def _map_lane(
+    function: Routine, settings: Reals, is_masked: bool, counts: bool, inputs: Reals, own: Reals
 ) -> Reals:
-    return get_row(table, fields, channel_of(first + slot, spread, channels))
+    return gpu.each(_kept, (counts or not is_masked,), gpu.run(function, inputs, own, settings))
 
 
-@formula
-def _map_pack(function: Any, outputs: Any, coefficients: Any, index: int, pack: Any) -> None:
-    gpu.store(outputs, index, gpu.each(function, (), pack, coefficients))
+@device_function
+def _map_pack(
+    common: tuple[Routine, Reals, bool],
+    outputs: Pointers,
+    coefficients: tuple[Reals, ...],
+    index: int,
+    valid: tuple[bool, ...],
+    pack: tuple[Reals, ...],
+) -> None:
+    gpu.store(outputs, index, gpu.each(_map_lane, common, valid, pack, coefficients))
 
 
 @functools.cache
-def source(mapping: Map, variant: Variant) -> Source:
-    function, fields = mapping.function, tuple(range(mapping.coefficients))
+def source(stage: Stage, variant: Variant) -> Source:
+    function, fields = stage.routine, tuple(range(len(stage.own)))
     lanes, slots, slot_of_lane = variant.positions()
-    width = variant.width
+    _, _, is_planar, width, is_masked = variant
+    valid_in = masking.ways(is_masked)[1]
 
-    def kernel(
-        tiling: Tiling, spread: int, channels: int, inputs: Any, outputs: Any, table: Any
+    def apply(
+        tiling: Tiling,
+        spread: int,
+        channels: int,
+        inputs: Pointers,
+        flags: Pointer,
+        settings: Reals,
+        outputs: Pointers,
+        table: Pointer,
     ) -> None:
         # Backwards, since what the reduction read last is still in the L2 cache.
         block, blocks = gpu.block_in_grid()
         walk = walk_of(tiling, blocks - 1 - block, width)
-        common = table, fields, spread, channels, walk.column * len(slots)
-        coefficients = gpu.each(member, (gpu.each(_coefficients, common, slots), 0), slot_of_lane)
+        mask = masking.mask_of(flags, is_masked, is_planar, tiling, walk, spread, channels, lanes)
+        own = gpu.each(channel_of, (walk.column * len(slots), spread, channels), slots)
+        coefficients = gpu.each(member, (gpu.each(get_row, (table, fields), own), 0), slot_of_lane)
+        common = (function, settings, is_masked), outputs, coefficients
 
         cursor = start(tiling, walk)
         while cursor.left > 0:
+            step = walk.steps - cursor.left
             indexes, cursor = advance(cursor)
             packs = gpu.load(inputs, indexes, lanes)
-            gpu.each(_map_pack, (function, outputs, coefficients), indexes, packs)
+            valid = gpu.each(valid_in, (mask, step), (0, 1, 2, 3), indexes)
+            gpu.each(_map_pack, common, indexes, valid, packs)
 
-    outputs = several(pointer(variant.element), mapping.outputs)
-    arguments = variant.arguments(outputs, pointer(working(variant.element)))
-    return Source(f"{function.__name__}_{variant}", kernel, arguments)
+    outputs = several(pointer(variant.element), len(function.gives))
+    arguments = variant.arguments(len(stage.settings), outputs, pointer(working(variant.element)))
+    return Source(f"map_{function.name}_{variant}", apply, arguments)

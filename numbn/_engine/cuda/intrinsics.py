@@ -10,8 +10,11 @@ from typing import Any
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import types
-from numba.cuda.extending import intrinsic
+from numba.cuda.cudaimpl import lower_constant
+from numba.cuda.extending import core_models, intrinsic, register_model, typeof_impl
 
+from ..maths import Routine
+from ..symbols import evaluate
 from .signatures import STORAGE, several
 
 WARP = 32
@@ -52,6 +55,40 @@ def _deep(builder: Any, leaf: Callable[..., Any], *values: Any) -> Any:
         return leaf(*values)
     columns = zip(*[_members(builder, value) for value in values], strict=True)
     return [_deep(builder, leaf, *column) for column in columns]
+
+
+# Formulas
+
+
+class _RoutineType(types.Dummy):
+    def __init__(self, routine: Routine) -> None:
+        self.routine = routine
+        super().__init__(f"Routine({routine.name})")
+
+
+register_model(_RoutineType)(core_models.OpaqueModel)
+typeof_impl.register(Routine)(lambda routine, _: _RoutineType(routine))
+lower_constant(_RoutineType)(lambda context, *_: context.get_dummy_value())
+
+
+@intrinsic
+def run(_: Any, routine: Any, *groups: Any) -> Any:
+    is_single = {each for group in groups for each in group} == {types.float32}
+    number = types.float32 if is_single else types.float64
+    result = several(number, len(routine.routine.gives))
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        values = [
+            [
+                context.cast(builder, *pair, number)
+                for pair in zip(_members(builder, group), kinds, strict=True)
+            ]
+            for group, kinds in zip(_members(builder, arguments[1]), groups, strict=True)
+        ]
+        found = evaluate(builder, routine.routine, values, _F32 if is_single else _F64)
+        return context.make_tuple(builder, result, found)
+
+    return result(routine, types.StarArgTuple.from_types(groups)), generate
 
 
 # Tuples
@@ -227,6 +264,17 @@ def store(_: Any, pointers: Any, index: Any, pack: Any) -> Any:
 
     values = several(several(_working(storage), len(pointers)), len(pack))
     return types.none(pointers, types.int64, values), generate
+
+
+@intrinsic
+def flag(_: Any, flags: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        access = _Access(types.uint8, 1)
+        text = access.guarded("mov.b32 $0, 0;", f"ld.global.u8 $0, {access.address}")
+        (byte,) = _ptx(builder, text, [_I32], access.place(builder, *arguments))
+        return builder.icmp_unsigned("!=", byte, _I32(0))
+
+    return types.boolean(flags, types.int64), generate
 
 
 @intrinsic

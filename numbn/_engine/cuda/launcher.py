@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..arrays import Array, Spec
-from ..maths import Settings, Work, absent_value
+from ..maths import Names, Stage, picker
+from ..work import Array, Work
 from . import apply, reduce, solve, tiling
 from .primitives import driver
-from .signatures import Source, Variant, working
+from .signatures import Source, Variant
 from .tables import pack_kinds
 
 
@@ -17,7 +17,7 @@ class Place(Protocol):
 
     index: int  # of the device
 
-    def spec(self, array: Array) -> Spec: ...
+    def spec(self, array: Array) -> Any: ...
 
     def address(self, array: Array) -> int: ...
 
@@ -28,83 +28,103 @@ class Place(Protocol):
         """A source of memory that nothing else uses until the stream has run the next launches."""
 
 
+# A launch: of the stream, and of the addresses and settings by name.
+_Kernel = Callable[[int, dict[str, Any]], None]
+
+
 class _Schedule(NamedTuple):
-    reduce: Callable[..., None] | None
-    solve: Callable[..., None]
-    apply: Callable[..., None] | None
-    data: tuple[tiling.Tiling, int, int]  # the first arguments of reduce and of apply
-    partials: tiling.Tiling
+    kernels: list[_Kernel]
     coefficients: int  # their offset in the workspace, after the partial sums
     workspace: Callable[[], Array]
 
 
-def _kind(dtype: Any, name: str = "") -> str | float:
-    return absent_value(name) if dtype is None else dtype.name
+def widest_pack(work: Work) -> int:
+    """Each interleaved lane has its own coefficients. Those of a fused second order do not fit in
+    the registers eight times."""
+    stages = work.routines.prepare, work.routines.map
+    values = max((len(each.own) + 2 * len(each.values) for each in stages if each), default=0)
+    is_heavy = work.operation.activation or values > 17
+    return tiling.PACK // 2 if is_heavy and work.operands["x"].dtype.itemsize == 2 else tiling.PACK
 
 
 class Launcher:
     """Runs one piece of work, again and again."""
 
     def __init__(self, work: Work, place: Place) -> None:
-        self._work, self._place = work, place
+        self._work, self._place, operation = work, place, work.operation
         self._schedules: dict[int, _Schedule] = {}  # by the arrays' alignment
-
-        operation = work.operation
-        given = zip(operation.given, work.given, strict=True)
-        self._given_kinds = pack_kinds([_kind(dtype, name) for name, dtype in given])
-        self._result_kinds = pack_kinds([_kind(dtype) for dtype in work.results])
-        self._given = len(work.inputs)  # where these start among the arrays
-        self._outputs = self._given + len(work.given)
-        self._results = self._outputs + operation.outputs
+        self._widest = widest_pack(work)
+        self._full_size = picker((*operation.inputs, *operation.outputs))
+        self._places = [(name, each.slot, each.offset) for name, each in work.operands.items()]
+        self._absent = dict.fromkeys((*operation.arguments, *operation.results, "mask"), 0)
 
     def __call__(self, arrays: Sequence[Array | None], settings: Sequence[float]) -> None:
-        place = self._place
-        addresses = tuple([0 if array is None else place.address(array) for array in arrays])
-        inputs, given = addresses[: self._given], addresses[self._given : self._outputs]
-        outputs = addresses[self._outputs : self._results]
-        results = addresses[self._results :] + given[len(given) - self._work.operation.updated :]
-        alignment = math.gcd(tiling.PACK, *inputs, *outputs)
+        place, named = (
+            self._place,
+            self._absent | dict(zip(self._work.settings, settings, strict=False)),
+        )
+        for name, slot, offset in self._places:
+            named[name] = place.address(arrays[slot]) + offset
+        alignment = math.gcd(self._widest, *self._full_size(named))
 
         if (schedule := self._schedules.get(alignment)) is None:
             with driver.using(place.index):
                 schedule = self._schedules[alignment] = self._schedule(alignment)
         # The library may switch devices as it allocates, so this comes before the context is set.
         stream, workspace = place.stream(), schedule.workspace()
-        partials = place.address(workspace)
-        coefficients = partials + schedule.coefficients
-
+        named["partials"] = partials = place.address(workspace)
+        named["coefficients"] = partials + schedule.coefficients
         with driver.using(place.index):
-            if schedule.reduce:
-                mean = given[0] if given else 0
-                schedule.reduce(stream, *schedule.data, inputs, partials, mean, self._given_kinds)
-            parameters = given, self._given_kinds, results, self._result_kinds
-            tables = schedule.partials, partials, coefficients
-            schedule.solve(stream, *tables, Settings(*settings), *parameters)
-            if schedule.apply:
-                schedule.apply(stream, *schedule.data, inputs, outputs, coefficients)
+            for kernel in schedule.kernels:
+                kernel(stream, named)
 
     def _schedule(self, alignment: int) -> _Schedule:
-        operation, outer, channels, inner, inputs, *_ = self._work
-        reduction, mapping, limits = operation.reduction, operation.map, driver.LIMITS
-        dtype: Any = inputs[0]
-        layout = tiling.for_data(limits, outer, channels, inner, dtype.itemsize, alignment)
-        partials, fields = (layout.partials, 2 + reduction.size) if reduction else (0, 0)
-        solving = tiling.for_partials(limits, channels, partials, layout.spread)
+        work, limits = self._work, driver.LIMITS
+        operation, outer, channels, inner, operands, _ = work
+        gauge, prepare, terms, merge, solving, mapping = work.routines
+        itemsize = operands["x"].dtype.itemsize
+        layout = tiling.for_data(limits, outer, channels, inner, itemsize, alignment)
+        partials, fields = (layout.partials, len(merge.gives)) if merge else (0, 0)
+        kernels: list[_Kernel] = []
 
-        def prepare(source: Source, grid: tiling.Grid, slots: int) -> Callable[..., None]:
+        def add(source: Source, grid: tiling.Grid, slots: int, *arguments: Any) -> None:
+            """An argument is a name, a list of names, or what is passed as it is."""
             shared = grid.shared_bytes(limits, slots, fields)
-            return driver.prepare(source, grid.blocks, grid.threads, shared)
+            launch = driver.prepare(source, grid.blocks, grid.threads, shared)
+            getters = [_getter(each) for each in (grid.tiling, *arguments)]
+            kernels.append(lambda stream, named: launch(stream, *[get(named) for get in getters]))
 
-        variant = Variant(len(inputs), dtype.name, layout.is_planar, layout.lanes)
-        first = third = None
-        if reduction:
-            first = prepare(reduce.source(reduction, variant), layout.grid, layout.slots)
-        second = prepare(solve.source(operation, working(dtype.name)), solving, 1)
+        def streaming(stage: Stage) -> tuple[Variant, tuple[Any, ...]]:
+            form = work.element, layout.is_planar, layout.lanes, operation.is_masked
+            arguments = layout.spread, channels, [*stage.values], "mask", [*stage.settings]
+            return Variant(len(stage.values), *form), arguments
+
+        def with_kinds(names: Names) -> tuple[list[str], int]:
+            return [*names], pack_kinds([work.kind_of(name) for name in names])
+
+        if prepare and terms and merge:
+            variant, data = streaming(prepare)
+            given = *with_kinds(gauge.own if gauge else ()), [*gauge.settings] if gauge else []
+            source = reduce.source(gauge, prepare, terms, merge, variant)
+            add(source, layout.grid, layout.slots, *data, "partials", *given)
+
+        written = *operation.results, *operation.updated
+        source = solve.source(merge, solving, len(written), work.working.name)
+        grid = tiling.for_partials(limits, channels, partials, layout.spread)
+        arrays = *with_kinds(solving.own), *with_kinds(written)
+        add(source, grid, 1, "partials", "coefficients", [*solving.settings], *arrays)
+
         if mapping and outer * inner:
-            third = prepare(apply.source(mapping, variant), layout.grid, 0)
+            variant, data = streaming(mapping)
+            source = apply.source(mapping, variant)
+            add(source, layout.grid, 0, *data, [*operation.outputs], "coefficients")
 
         offset = 8 * partials * fields
-        nbytes = offset + 8 * channels * (mapping.coefficients if mapping else 0)
-        data = layout.grid.tiling, layout.spread, channels
-        workspace = self._place.workspace(nbytes)
-        return _Schedule(first, second, third, data, solving.tiling, offset, workspace)
+        nbytes = offset + 8 * channels * (len(mapping.own) if mapping else 0)
+        return _Schedule(kernels, offset, self._place.workspace(nbytes))
+
+
+def _getter(argument: Any) -> Callable[[dict[str, Any]], Any]:
+    if isinstance(argument, list):
+        return picker(tuple(argument))
+    return (lambda named: named[argument]) if isinstance(argument, str) else lambda _: argument

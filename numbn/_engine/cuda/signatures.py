@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from numba.cuda import types
 
+from ..maths import precision_for
 from .tiling import Tiling
 
 # A pointer's type says how to decode what it points at. Numba cannot cache its own bfloat16, so the
@@ -16,6 +17,10 @@ STORAGE = {
     "float64": types.float64,
 }
 WORD = types.int64
+BYTES = types.CPointer(types.uint8)
+
+Pointer = Any  # what kernels' annotations call these
+Pointers = tuple[Pointer, ...]
 
 
 class Source(NamedTuple):
@@ -31,25 +36,28 @@ class Variant(NamedTuple):
     element: str
     is_planar: bool
     width: int  # lanes in a pack
+    is_masked: bool = False
 
     def __str__(self) -> str:
         layout = "planar" if self.is_planar else "interleaved"
-        return f"{self.inputs}_{self.element}x{self.width}_{layout}"
+        return f"{self.inputs}_{self.element}x{self.width}_{layout}{'_masked' * self.is_masked}"
 
     def positions(self) -> tuple[tuple[int, ...], ...]:
         """The lanes, the slots, and the slot of each lane, as tuples for `each` to unroll."""
         lanes = tuple(range(self.width))
         return (lanes, (0,), (0,) * self.width) if self.is_planar else (lanes, lanes, lanes)
 
-    def arguments(self, *others: Any) -> tuple[Any, ...]:
-        """The types of the tiling, the spread, the channel count and the inputs, then `others`."""
+    def arguments(self, settings: int, *others: Any) -> tuple[Any, ...]:
+        """The types of the tiling, the spread, the channel count, the inputs, the mask and the
+        settings, then `others`."""
         inputs = several(pointer(self.element), self.inputs)
-        return record(Tiling, WORD), WORD, WORD, inputs, *others
+        numbers = several(STORAGE[working(self.element)], settings)
+        return record(Tiling, WORD), WORD, WORD, inputs, BYTES, numbers, *others
 
 
 def working(element: str) -> str:
     """The type that the streaming loops compute in."""
-    return "float64" if element == "float64" else "float32"
+    return precision_for(element).name
 
 
 def pointer(element: str) -> Any:

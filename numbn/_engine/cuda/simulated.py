@@ -15,6 +15,7 @@ from numba import cuda
 from numba.cuda import types
 
 from ..._common import float_types
+from ..maths import Reals, Routine
 from .signatures import STORAGE, Source
 from .tiling import Limits
 
@@ -23,6 +24,7 @@ WARP = 4
 LIMITS = Limits(warp=WARP, threads=8, blocks=4, rows=4)
 
 _DTYPES = {storage: float_types.named(name) for name, storage in STORAGE.items()}
+_DTYPES[types.uint8] = np.dtype(np.uint8)
 _one_launch_at_a_time = threading.RLock()
 _warps: list[threading.Barrier] = []  # those of the block that is running
 _offered: dict[int, Any] = {}  # what each of its threads is shuffling
@@ -45,6 +47,13 @@ class Pointer:
 
     def __setitem__(self, index: int, value: Any) -> None:
         self.elements(index, 1)[0] = value
+
+
+def run(routine: Routine, *groups: Reals) -> Reals:
+    """A routine's results, in the widest precision of its arguments."""
+    is_single = {type(value) for group in groups for value in group} == {np.float32}
+    number = np.float32 if is_single else np.float64
+    return tuple(map(number, routine.function(*[tuple(map(number, group)) for group in groups])))
 
 
 def each(function: Callable[..., Any], common: tuple[Any, ...], *sequences: Any) -> tuple[Any, ...]:
@@ -95,9 +104,16 @@ def store(pointers: tuple[Pointer, ...], index: int, pack: tuple[Any, ...]) -> N
             pointer.elements(index, len(pack))[:] = np.array(values, working)
 
 
+def flag(flags: Pointer, index: int) -> bool:
+    """Is that byte set? At a negative index none is."""
+    return index >= 0 and bool(flags[index])
+
+
 def views(pointer: Pointer) -> tuple[Pointer, ...]:
     """The same address, as a pointer to each type of STORAGE."""
-    return tuple(Pointer(pointer.address, dtype) for dtype in _DTYPES.values())
+    return tuple(
+        Pointer(pointer.address, dtype) for dtype in map(_DTYPES.__getitem__, STORAGE.values())
+    )
 
 
 def shuffle_down(values: Any, distance: int) -> Any:
@@ -181,4 +197,4 @@ def _typed(kind: Any, value: Any) -> Any:
         )
     if isinstance(kind, types.CPointer):
         return Pointer(value, _DTYPES[kind.dtype])
-    return np.float64(value) if kind == types.float64 else value
+    return _DTYPES[kind].type(value) if isinstance(kind, types.Float) else value

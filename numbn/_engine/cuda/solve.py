@@ -4,54 +4,51 @@ Being a launch of its own, it needs no atomics or fences, and merges in the same
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 from numba.cuda import types
 
-from ..maths import Operation, Reals, Settings, formula
+from ..maths import Real, Reals, Routine, Stage
 from . import merging
-from .primitives import gpu
-from .signatures import WORD, Source, pointer, record, several
-from .tables import get_row, put_row, read_parameter, round_to_float32, to_float64, write_parameter
+from .primitives import device_function, gpu
+from .signatures import WORD, Pointer, Pointers, Source, pointer, record, several
+from .tables import get_row, member, put_row, read_parameter, write_parameter
 from .tiling import Tiling
 from .walking import Walk, index_at, walk_of
 
 
-@formula
-def _zero(field: int) -> Any:
+@device_function
+def _zero(field: int) -> Real:
     return np.float64(0.0)
 
 
-@formula
+@device_function
 def _merge_partials(
-    merge: Any, fields: tuple[int, ...], tiling: Tiling, walk: Walk, partials: Any
+    merge: Routine, fields: tuple[int, ...], tiling: Tiling, walk: Walk, partials: Pointer
 ) -> None:
     sums: Reals = gpu.each(_zero, (), fields)
     for step in range(walk.steps):
         partial = get_row(partials, fields, index_at(tiling, walk, step))
-        sums = merge(sums, partial) if step else partial
+        sums = gpu.run(merge, sums, partial) if step else partial
     merging.share(merge, fields, tiling.across, 1, 0, sums)
 
 
 @functools.cache
-def source(operation: Operation, working: str) -> Source:
-    solve, reduction = operation.solve, operation.reduction
-    reduces, merge = reduction is not None, reduction and reduction.merge
-    fields = tuple(range(2 + reduction.size if reduction else 0))
-    given_positions = tuple(range(len(operation.given)))
-    result_positions = tuple(range(operation.results + operation.updated))
-    coefficient_fields = tuple(range(operation.map.coefficients if operation.map else 0))
-    rounded = to_float64 if working == "float64" else round_to_float32
+def source(merge: Routine | None, stage: Stage, written: int, working: str) -> Source:
+    """The first `written` values that the stage gives go to arrays. The rest are coefficients."""
+    function, reduces = stage.routine, merge is not None
+    fields, given_positions = tuple(range(len(stage.values))), tuple(range(len(stage.own)))
+    result_positions = tuple(range(written))
+    coefficient_fields = tuple(range(len(function.gives) - written))
 
-    def kernel(
+    def solve(
         tiling: Tiling,
-        partials: Any,
-        coefficients: Any,
-        settings: Settings,
-        given: Any,
+        partials: Pointer,
+        coefficients: Pointer,
+        settings: Reals,
+        given: Pointers,
         given_kinds: int,
-        results: Any,
+        results: Pointers,
         result_kinds: int,
     ) -> None:
         walk = walk_of(tiling, gpu.block_in_grid()[0], 1)
@@ -63,15 +60,17 @@ def source(operation: Operation, working: str) -> Source:
         if thread < tiling.across and channel < tiling.columns:
             sums = merging.collect(merge, fields, tiling.across, thread) if reduces else ()
             values = gpu.each(read_parameter, (given_kinds, channel), given, given_positions)
-            answers, own = solve(sums, values, settings, rounded)
+            found = gpu.run(function, sums, values, settings)
+            answers = gpu.each(member, (found, 0), result_positions)
             gpu.each(write_parameter, (result_kinds, channel), results, result_positions, answers)
+            own = gpu.each(member, (found, written), coefficient_fields)
             put_row(coefficients, coefficient_fields, channel, own)
 
     any_float = pointer("float64")
     arguments = (
         *(record(Tiling, WORD), pointer("float64"), pointer(working)),
-        record(Settings, types.float64),
+        several(types.float64, len(stage.settings)),
         *(several(any_float, len(given_positions)), WORD),
-        *(several(any_float, len(result_positions)), WORD),
+        *(several(any_float, written), WORD),
     )
-    return Source(f"solve_{operation.name}_{working}", kernel, arguments)
+    return Source(f"solve_{function.name}_{written}_{working}", solve, arguments)

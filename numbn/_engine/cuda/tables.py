@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..maths import Real, Reals, formula
-from .primitives import gpu
-from .signatures import STORAGE
+from ..maths import Real, Reals
+from .primitives import device_function, gpu
+from .signatures import STORAGE, Pointer
 
 # The kernels learn a per-channel array's type as they run, so that no mix of types compiles anew.
 # An absent array's kind is the value that it stands for.
@@ -20,23 +20,23 @@ def pack_kinds(kinds: Sequence[str | float]) -> int:
     return sum(_KINDS.index(kind) << _BITS * position for position, kind in enumerate(kinds))
 
 
-@formula
+@device_function
 def _kind(kinds: int, position: int) -> int:
     return (kinds >> _BITS * position) & ((1 << _BITS) - 1)
 
 
-@formula
+@device_function
 def to_float64(value: Real) -> Real:
     return np.float64(value)
 
 
-@formula
-def round_to_float32(value: Real) -> Real:
-    return np.float64(np.float32(value))
+@device_function
+def to_float32(value: Real) -> Real:
+    return np.float32(value)
 
 
-@formula
-def read_parameter(kinds: int, channel: int, array: Any, position: int) -> Real:
+@device_function
+def read_parameter(kinds: int, channel: int, array: Pointer, position: int) -> Real:
     kind = _kind(kinds, position)
     float16, bfloat16, float32, float64 = gpu.views(array)
     if kind == _FLOAT16:
@@ -50,8 +50,8 @@ def read_parameter(kinds: int, channel: int, array: Any, position: int) -> Real:
     return np.float64(1.0 if kind == _ONE else 0.0)
 
 
-@formula
-def write_parameter(kinds: int, channel: int, array: Any, position: int, value: Real) -> None:
+@device_function
+def write_parameter(kinds: int, channel: int, array: Pointer, position: int, value: Real) -> None:
     kind = _kind(kinds, position)
     float16, bfloat16, float32, float64 = gpu.views(array)
     if kind == _FLOAT16:
@@ -64,22 +64,22 @@ def write_parameter(kinds: int, channel: int, array: Any, position: int, value: 
         float64[channel] = value
 
 
-@formula
+@device_function
 def member(values: Any, offset: int, position: int) -> Any:
     return values[offset + position]
 
 
-@formula
-def _put(table: Any, offset: int, position: int, value: Real) -> None:
+@device_function
+def _put(table: Pointer, offset: int, position: int, value: Real) -> None:
     table[offset + position] = value
 
 
-@formula
-def get_row(table: Any, fields: tuple[int, ...], row: int) -> Reals:
+@device_function
+def get_row(table: Pointer, fields: tuple[int, ...], row: int) -> Reals:
     """`fields` is (0, 1, ...): as a tuple, its length is known when compiling."""
     return gpu.each(member, (table, row * len(fields)), fields)
 
 
-@formula
-def put_row(table: Any, fields: tuple[int, ...], row: int, values: Reals) -> None:
+@device_function
+def put_row(table: Pointer, fields: tuple[int, ...], row: int, values: Reals) -> None:
     gpu.each(_put, (table, row * len(fields)), fields, values)

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..maths import formula
-from .primitives import gpu
+from .primitives import device_function, gpu
 from .tiling import Tiling
 
 
@@ -28,7 +27,7 @@ class Cursor(NamedTuple):
     gap: int  # from the end of one run to the start of the next
 
 
-@formula
+@device_function
 def walk_of(tiling: Tiling, block: int, lanes: int) -> Walk:
     thread, threads = gpu.thread_in_block()
     groups = gpu.divide(tiling.columns + tiling.across - 1, tiling.across)[0]
@@ -41,7 +40,7 @@ def walk_of(tiling: Tiling, block: int, lanes: int) -> Walk:
     return Walk(chunk, column, first, team, steps, lanes)
 
 
-@formula
+@device_function
 def index_at(tiling: Tiling, walk: Walk, step: int) -> int:
     if not 0 <= step < walk.steps:
         return -1
@@ -49,7 +48,7 @@ def index_at(tiling: Tiling, walk: Walk, step: int) -> int:
     return ((row * tiling.columns + walk.column) * tiling.run + in_run) * walk.lanes
 
 
-@formula
+@device_function
 def start(tiling: Tiling, walk: Walk) -> Cursor:
     rows, in_run_stride = gpu.divide(walk.stride, tiling.run)
     return Cursor(
@@ -63,7 +62,7 @@ def start(tiling: Tiling, walk: Walk) -> Cursor:
     )
 
 
-@formula
+@device_function
 def _step(cursor: Cursor) -> tuple[int, Cursor]:
     left, at, in_run, at_stride, in_run_stride, run, gap = cursor
     index = at if left > 0 else -1
@@ -73,7 +72,7 @@ def _step(cursor: Cursor) -> tuple[int, Cursor]:
     return index, Cursor(left - 1, at, in_run, at_stride, in_run_stride, run, gap)
 
 
-@formula
+@device_function
 def advance(cursor: Cursor) -> tuple[tuple[int, int, int, int], Cursor]:
     """The next four indexes. It takes several loads in flight to hide the memory's latency."""
     first, cursor = _step(cursor)
@@ -83,7 +82,7 @@ def advance(cursor: Cursor) -> tuple[tuple[int, int, int, int], Cursor]:
     return (first, second, third, fourth), cursor
 
 
-@formula
-def channel_of(slot: int, spread: int, channels: int) -> int:
-    """The channel of a slot, counted along the row."""
-    return gpu.divide(gpu.divide(slot, spread)[0], channels)[1]
+@device_function
+def channel_of(first: int, spread: int, channels: int, slot: int) -> int:
+    """The channel of a thread's slot, whose first is this far along the row."""
+    return gpu.divide(gpu.divide(first + slot, spread)[0], channels)[1]

@@ -1,37 +1,32 @@
 """The mathematics of each operation, and the table that tells a back end how to run it."""
 
-from .formulas import Real, Reals, Rounding, Settings, Solution, average, formula, where
-from .operations import (
-    BACKWARD,
-    FIXED_BACKWARD,
-    FIXED_FORWARD,
-    FORWARD,
-    Map,
-    Operation,
-    Reduction,
-    Work,
-    absent_value,
-)
+from . import fusion, operations, reals, sums, synchronized
+from .activations import ACTIVATIONS
+from .fusion import PLAIN, Fusion, fused
+from .operations import Names, Operation, absent_value, picker
+from .reals import Precision, Real, precision_for
+from .routines import Reals, Routine, Routines, Stage, routines_of
 
 __all__ = [
-    "BACKWARD",
-    "FIXED_BACKWARD",
-    "FIXED_FORWARD",
-    "FORWARD",
-    "Map",
+    "ACTIVATIONS",
+    "PLAIN",
+    "Fusion",
+    "Names",
     "Operation",
+    "Precision",
     "Real",
     "Reals",
-    "Reduction",
-    "Rounding",
-    "Settings",
-    "Solution",
-    "Work",
+    "Routine",
+    "Routines",
+    "Stage",
     "absent_value",
-    "average",
-    "formula",
-    "formulas",
+    "fused",
+    "fusion",
     "operations",
+    "picker",
+    "precision_for",
+    "reals",
+    "routines_of",
+    "sums",
     "synchronized",
-    "where",
 ]

@@ -1,69 +1,80 @@
-"""The table of operations: all that a back end needs to know to run one."""
+"""The table of operations. The plan and both back ends derive all that they need from a row."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
+from . import formulas as f
+from . import sums
+from .sums import Named
 
-from . import formulas
-from .formulas import Reals, Solution
+Names = tuple[str, ...]
+Formula = Callable[..., Named]
 
 
 class Reduction(NamedTuple):
-    """Which sums an operation takes over each channel."""
+    """Which sums an operation takes over each channel. They come with `m`, the count of values."""
 
-    terms: Callable[..., Reals]
-    merge: Callable[..., Reals]
-    size: int  # how many terms
-    finds_mean: bool = False  # if not, the pivot is the first given value, rounded
-
-
-class Map(NamedTuple):
-    """How an operation makes its full-size outputs."""
-
-    function: Callable[..., Reals]
-    coefficients: int
-    outputs: int = 1
+    # At most quadratic in the data, which the CUDA back end relies on. Anything else, such as an
+    # activation's derivative, belongs in the map's formulas: the terms see what those have made.
+    terms: Formula
+    finds_mean: bool = False  # if not, the solve finds the pivot before any sum is taken
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """Reduce, solve, map. Either end may be missing.
-
-    A back end gets the arrays in this order: inputs, given, outputs, results, updated.
-    """
+    """Reduce, solve, map. Either end may be missing."""
 
     name: str
-    inputs: tuple[str, ...]  # full-size arrays, x first
-    given: tuple[str, ...]  # per-channel arrays
-    reduction: Reduction | None
-    solve: Callable[..., Solution]
-    map: Map | None
-    results: int = 0  # new per-channel arrays
-    updated: int = 0  # how many of the last given arrays `solve` also rewrites
-    precise: bool = False  # are the results float64, whatever the arguments are?
+    inputs: Names  # full-size arrays
+    given: Names = ()  # per-channel arrays
+    updated: Names = ()  # per-channel arrays that are also rewritten
+    settings: Names = ()  # numbers that all channels share
+    outputs: Names = ()  # new full-size arrays
+    results: Names = ()  # new per-channel arrays
+
+    reduction: Reduction | None = None
+    solve: tuple[Formula, ...] = ()
+    map: tuple[Formula, ...] = ()
+
+    stats: Names = ()  # which given arrays or results are float64 whatever the user's types are
+    in_place: str | None = None  # the input that `out`, for the first output, may be
+    activation: str | None = None
+    is_masked: bool = False
+    is_bundled: bool = False  # are the stats the rows of one array, named "stats"?
 
     @cached_property
-    def arguments(self) -> tuple[str, ...]:
-        return *self.inputs, *self.given, "out"
+    def arguments(self) -> Names:
+        """The arrays that a caller passes. Those that are written come last."""
+        read = *self.inputs, *["mask"] * self.is_masked, *self.carriers(self.given)
+        return *read, *self.written
 
-    @property
-    def outputs(self) -> int:
-        return self.map.outputs if self.map else 0
+    @cached_property
+    def written(self) -> Names:
+        return *self.updated, *["out"] * bool(self.in_place)
+
+    def carriers(self, names: Names) -> Names:
+        """The arrays that these operands travel in."""
+        bundle = self.stats if self.is_bundled else ()
+        return tuple(dict.fromkeys("stats" if name in bundle else name for name in names))
+
+    @cached_property
+    def pick_arguments(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        return picker(self.arguments)
+
+    @cached_property
+    def limits(self) -> Names:
+        """Further settings, which the plan supplies: what each updated array can hold."""
+        return tuple(f"largest_{name}" for name in self.updated)
 
 
-class Work(NamedTuple):
-    """An operation on dense (outer, channels, inner) arrays. None stands for an absent array."""
-
-    operation: Operation
-    outer: int
-    channels: int
-    inner: int
-    inputs: tuple[np.dtype[Any] | None, ...]  # the outputs have the type of the first
-    given: tuple[np.dtype[Any] | None, ...]
-    results: tuple[np.dtype[Any] | None, ...]  # the updated arrays included
+def picker(names: Names) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    """A quick way from a mapping to a tuple of these members."""
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return (lambda named: (named[names[0]],)) if names else lambda _: ()
 
 
 def absent_value(name: str) -> float:
@@ -71,68 +82,117 @@ def absent_value(name: str) -> float:
     return 1.0 if name == "gamma" else 0.0
 
 
-MOMENT_SUMS = Reduction(formulas.moment_terms, formulas.merge_moments, 2, finds_mean=True)
-GRADIENT_SUMS = Reduction(formulas.gradient_terms, formulas.merge_gradient, 2)
-SECOND_ORDER_SUMS = Reduction(formulas.second_order_terms, formulas.merge_second_order, 5)
+MOMENT_SUMS = Reduction(sums.moment_terms, finds_mean=True)
+GRADIENT_SUMS = Reduction(sums.gradient_terms)
+SECOND_ORDER_SUMS = Reduction(sums.second_order_terms)
 
-_NORMALIZE = Map(formulas.map_normalize, 3)
-_STATS = ("stats.mean", "stats._residual", "stats.inv_std")
+_FOUND = "mean", "remainder", "r"
+_FIXED = f.given_statistics, f.centre
 
 MOMENTS = Operation(
-    "moments", ("x",), (), MOMENT_SUMS, formulas.solve_moments, None, results=3, precise=True
+    "moments",
+    inputs=("x",),
+    results=("m", "mean", "remainder", "var"),
+    stats=("m", "mean", "remainder", "var"),
+    reduction=MOMENT_SUMS,
+    solve=(sums.statistics,),
+)
+MERGE = Operation(
+    "merge",
+    inputs=("x",),  # which only lends its shape
+    given=("mean", "remainder", "var", "other_mean", "other_remainder", "other_var"),
+    settings=("m", "other_m"),
+    results=("merged_mean", "merged_remainder", "merged_var"),
+    solve=(f.merged_statistics,),
 )
 FORWARD = Operation(
     "forward",
-    ("x",),
-    ("gamma", "beta", "running_mean", "running_var"),
-    MOMENT_SUMS,
-    formulas.solve_forward,
-    _NORMALIZE,
-    results=4,
-    updated=2,
-    precise=True,
+    inputs=("x",),
+    given=("gamma", "beta"),
+    updated=("running_mean", "running_var"),
+    settings=("eps", "decay", "ddof"),
+    outputs=("y",),
+    results=(*_FOUND, "var"),
+    stats=(*_FOUND, "var"),
+    reduction=MOMENT_SUMS,
+    solve=(sums.statistics, f.batch_statistics, f.centre, f.solve_forward, f.update_running),
+    map=(f.map_forward,),
+    in_place="x",
+)
+# Each channel counts the batches that it has taken in, and weighs them all alike.
+AVERAGING_FORWARD = replace(
+    FORWARD,
+    name="averaging_forward",
+    updated=(*FORWARD.updated, "batches"),
+    settings=("eps", "ddof"),
+    solve=(f.even_decay, *FORWARD.solve, f.count_batch),
 )
 BACKWARD = Operation(
     "backward",
-    ("x", "gy"),
-    (*_STATS, "gamma"),
-    GRADIENT_SUMS,
-    formulas.solve_backward,
-    Map(formulas.map_backward, 6),
-    results=2,
+    inputs=("x", "gy"),
+    given=(*_FOUND, "gamma"),
+    stats=_FOUND,
+    outputs=("gx",),
+    results=("ggamma", "gbeta"),
+    reduction=GRADIENT_SUMS,
+    solve=(f.centre, f.against_h, f.solve_backward),
+    map=(f.map_backward,),
+    in_place="gy",
 )
 SECOND_ORDER = Operation(
     "second_order",
-    ("x", "gy", "ggx"),
-    (*_STATS, "gamma", "gggamma", "ggbeta"),
-    SECOND_ORDER_SUMS,
-    formulas.solve_second_order,
-    Map(formulas.map_second_order, 11, outputs=2),
-    results=1,
+    inputs=("x", "gy", "ggx"),
+    given=(*_FOUND, "gamma", "gggamma", "ggbeta"),
+    stats=_FOUND,
+    outputs=("gx2", "ggy2"),
+    results=(
+        "ggamma2",
+        "gbeta2",
+    ),
+    reduction=SECOND_ORDER_SUMS,
+    solve=(f.centre, f.against_h, f.u_against_h, f.solve_second_order),
+    map=(f.centre_inputs, f.map_gx2, f.map_ggy2),
 )
 FIXED_FORWARD = Operation(
     "fixed_forward",
-    ("x",),
-    ("mean", "var", "gamma", "beta"),
-    None,
-    formulas.solve_fixed_forward,
-    _NORMALIZE,
+    inputs=("x",),
+    given=("mean", "var", "gamma", "beta"),
+    settings=("eps",),
+    outputs=("y",),
+    solve=(*_FIXED, f.solve_forward),
+    map=(f.map_forward,),
+    in_place="x",
 )
 FIXED_BACKWARD = Operation(
     "fixed_backward",
-    ("x", "gy"),
-    ("mean", "var", "gamma"),
-    GRADIENT_SUMS,
-    formulas.solve_fixed_backward,
-    Map(formulas.map_fixed_backward, 1),
-    results=4,
+    inputs=("x", "gy"),
+    given=("mean", "var", "gamma"),
+    settings=("eps",),
+    outputs=("gx",),
+    results=("ggamma", "gbeta", "gmean", "gvar"),
+    reduction=GRADIENT_SUMS,
+    solve=(*_FIXED, f.against_h, f.solve_fixed_backward),
+    map=(f.map_fixed_backward,),
+    in_place="gy",
 )
 FIXED_SECOND_ORDER = Operation(
     "fixed_second_order",
-    ("x", "gy", "ggx"),
-    ("mean", "var", "gamma", "gggamma", "ggbeta", "ggmean", "ggvar"),
-    SECOND_ORDER_SUMS,
-    formulas.solve_fixed_second_order,
-    Map(formulas.map_fixed_second_order, 6, outputs=2),
-    results=3,
+    inputs=("x", "gy", "ggx"),
+    given=("mean", "var", "gamma", "gggamma", "ggbeta", "ggmean", "ggvar"),
+    settings=("eps",),
+    outputs=("gx2", "ggy2"),
+    results=("ggamma2", "gbeta2", "gmean2", "gvar2"),
+    reduction=SECOND_ORDER_SUMS,
+    solve=(*_FIXED, f.against_h, f.solve_fixed_second_order),
+    map=(f.map_fixed_gx2, f.map_ggy2),
+)
+# A training pass's output once more, from what it found: the same bits, and no side effect.
+REPEAT_FORWARD = Operation(
+    "repeat_forward",
+    inputs=("x",),
+    given=("mean", "remainder", "scale", "shift"),
+    stats=("mean", "remainder", "scale", "shift"),
+    outputs=("y",),
+    solve=(f.centre,),
+    map=(f.map_forward,),
 )

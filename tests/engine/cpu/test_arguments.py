@@ -1,5 +1,6 @@
 """A bad argument raises an error that names it, before anything is written."""
 
+import functools
 import re
 
 import numpy as np
@@ -35,7 +36,7 @@ def read_only(array):
         ("x", None, TypeError, "x must be an array, not None"),
         ("x", np.ones((4, 3, 2), int), TypeError, "x has type int64; it must be float16"),
         ("x", np.ones((4, 3, 2), complex), TypeError, "x has type complex128"),
-        ("x", np.ones((4, 3, 2), ">f4"), TypeError, "x has type >f4"),
+        ("x", np.ones((4, 3, 2), ">f4"), TypeError, "x has type >f4, whose byte order"),
         ("x", "text", TypeError, "x has type <U4"),
         ("x", [[1.0], [1.0, 2.0]], TypeError, "x must be an array, and this list is not one"),
         ("x", np.ma.ones((4, 3, 2)), TypeError, "x is a masked array"),
@@ -52,6 +53,16 @@ def read_only(array):
         ("eps", "1e-5", TypeError, "eps must be a real number"),
         ("decay", 2, ValueError, "decay must be between 0 and 1, not 2"),
         ("decay", None, TypeError, "decay must be a real number, not None"),
+        ("activation", "tanh", ValueError, "activation must be None, 'relu', .*, not 'tanh'"),
+        ("activation", ("relu", 0.1), ValueError, r"or \('leaky_relu', slope\), not"),
+        ("activation", ("leaky_relu", np.inf), ValueError, "activation's slope must be finite"),
+        ("activation", True, TypeError, "activation must be None"),
+        ("residual", np.ones((4, 3, 1), "f4"), ValueError, r"residual has shape .* \(4, 3, 2\)"),
+        ("residual", np.ones((4, 3, 2)), TypeError, "residual has type float64, but x has"),
+        ("residual", lambda a: a["out"], ValueError, "out overlaps residual"),
+        ("mask", np.ones((4, 3, 2), bool), ValueError, r"mask .* needs \(4, 2\), or \(4, 1, 2\)"),
+        ("mask", np.ones(4, bool), ValueError, r"mask has shape \(4,\)"),
+        ("mask", np.ones((4, 2)), TypeError, "mask has type float64; it must hold booleans or"),
         ("momentum", 0.1, TypeError, "decay=1 - momentum for PyTorch's .* decay=momentum"),
         ("axis", 1, TypeError, "unexpected keyword argument 'axis'"),
         ("running_mean", None, ValueError, "pass both, or neither"),
@@ -90,6 +101,23 @@ def test_gradients_refuse_what_does_not_fit_the_forward_pass():
         numbn.batch_norm_backward(gy, x, None, stats, out=x)
     with pytest.raises(TypeError, match="var must be an array, not None"):
         numbn.fixed_batch_norm(x, None, None, stats.mean, None)
+
+
+def test_gradients_refuse_to_disagree_with_the_forward_pass():
+    x, out = arguments()["x"], arguments()["out"]
+    plain, summed = (numbn.batch_norm_forward(x, residual=r)[1] for r in (None, x))
+    first = functools.partial(numbn.batch_norm_backward, x, x, None, out=out)
+    second = functools.partial(numbn.batch_norm_double_backward, x, None, None, x, x, None)
+    for function in (first, second):
+        with pytest.raises(ValueError, match="residual is missing: pass the one that the forward"):
+            function(summed)
+        with pytest.raises(ValueError, match="residual must be None"):
+            function(plain, residual=x)
+        with pytest.raises(TypeError, match="takes no activation: stats has that of the forward"):
+            function(plain, activation="relu")
+    with pytest.raises(ValueError, match="ggresidual must be None"):
+        second(plain, ggresidual=x)
+    assert not out.any()
 
 
 @pytest.mark.parametrize(

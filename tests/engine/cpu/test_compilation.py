@@ -1,12 +1,15 @@
 """What is compiled, what is cached, and what code comes out."""
 
+import itertools
 import platform
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 import numbn
+from numbn._engine.cpu.vectors import LANES
 
 from ...processes import ROOT, run_python
 from ..support import BFLOAT16
@@ -23,16 +26,65 @@ def checkout(tmp_path):
     return tmp_path
 
 
-def test_one_kernel_is_compiled_then_cached_until_a_formula_changes(checkout):
-    def call():
-        *events, result = run_python(CALL, checkout, NUMBA_DEBUG_CACHE="1").splitlines()
-        return sum("data saved" in event and "kernel." in event for event in events), float(result)
+def compiled_and_result(checkout, code=CALL):
+    """The kernels that a new process had to compile, and what it printed last."""
+    *events, result = run_python(code, checkout, NUMBA_DEBUG_CACHE="1").splitlines()
+    saved = [re.search(r"(\w+\.\w+)_[0-9a-f]{16}-", e) for e in events if "data saved" in e]
+    return sorted(found[1] for found in saved), float(result)
 
-    assert call() == (1, 3.0)
-    assert call() == (0, 3.0)
+
+def test_kernels_are_compiled_then_cached_until_a_formula_changes(checkout):
+    shared = ["driver._run", "driver._work"]
+    needed = sorted([*shared, "channels.solve", "interleaved.apply", "interleaved.spread"])
+    assert compiled_and_result(checkout) == (sorted([*needed, "ndarrays._fingerprint"]), 3.0)
+    assert compiled_and_result(checkout) == ([], 3.0)
     formulas = checkout / "numbn" / "_engine" / "maths" / "formulas.py"
     formulas.write_bytes(formulas.read_bytes().replace(b"1.0 / sqrt", b"2.0 / sqrt"))
-    assert call() == (1, 6.0)
+    compiled, result = compiled_and_result(checkout)
+    assert (set(compiled) >= set(needed), result) == (True, 6.0)
+
+    # Training has the same map, and a gradient through an activation the same driver.
+    train = (
+        "import numbn, numpy as np; print(numbn.batch_norm(np.float32([[0], [2]]), eps=0).max())"
+    )
+    compiled, result = compiled_and_result(checkout, train)
+    assert (set(compiled) & {*shared, "interleaved.apply"}, result) == (set(), 2.0)
+
+
+def test_an_edit_to_a_formula_outside_the_package_takes_effect(tmp_path):
+    code = f"""
+        import sys; sys.path.insert(0, {str(tmp_path)!r}); sys.dont_write_bytecode = True
+        import numpy as np, own
+        from numbn._engine import run
+        from numbn._engine.maths import Operation
+        row = Operation("own", ("x",), ("k",), outputs=("y",), map=(own.formula,))
+        print(run(row, dict(x=np.ones((1, 1)), k=np.ones(1)), 1)["y"].item())
+    """
+    for number in (2.0, 3.0):
+        (tmp_path / "own.py").write_text(f"def formula(x, k): return dict(y={number} * k * x)")
+        assert float(run_python(code)) == number
+
+
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    def zero_the_middle(data):
+        return data[: len(data) // 3] + bytes(len(data) // 3) + data[2 * (len(data) // 3) :]
+
+    damages = itertools.cycle([lambda data: data[: len(data) // 2], zero_the_middle, lambda _: b""])
+    for pattern in ("nothing yet", "*.nbc", "*.nbi"):
+        for path, damage in zip(sorted(tmp_path.rglob(pattern)), damages, strict=False):
+            path.write_bytes(damage(path.read_bytes()))
+        assert float(run_python(CALL, NUMBA_CACHE_DIR=str(tmp_path))) == 3.0
+    assert len(list(tmp_path.rglob("*.nbc"))) > 3
+    assert "saved" not in run_python(CALL, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+
+
+def test_without_the_jit_the_error_names_the_setting():
+    code = """
+        import numbn, numpy, pytest
+        with pytest.raises(RuntimeError, match="unset NUMBA_DISABLE_JIT"):
+            numbn.batch_norm(numpy.ones((2, 2)))
+    """
+    run_python(code, NUMBA_DISABLE_JIT="1")
 
 
 def test_runs_where_no_folder_is_writable(checkout):
@@ -69,9 +121,7 @@ def test_half_types_convert_exactly(dtype):
 
 
 def test_float16_converts_exactly_on_a_cpu_with_no_instruction_for_it():
-    code = (
-        "from tests.engine.cpu.test_compilation import check_conversions; check_conversions('f2')"
-    )
+    code = f"from {__name__} import check_conversions; check_conversions('f2')"
     run_python(code, NUMBA_CPU_NAME="generic")
 
 
@@ -79,10 +129,16 @@ def test_float16_converts_exactly_on_a_cpu_with_no_instruction_for_it():
 @pytest.mark.parametrize("planar", [True, False])
 def test_the_loops_use_whole_avx_registers(tmp_path, planar):
     code = f"""
-        from numbn._engine.maths import operations
-        from numbn._engine.cpu.kernel import compile_kernel
-        kernel = compile_kernel(operations.FORWARD, "float32", (True,), {planar})
-        print(kernel._library.get_asm_str())
+        import numbn, numpy as np
+        from numbn._engine.cpu import steps
+        compile = steps.c_function
+
+        def showing(*arguments):
+            print((kernel := compile(*arguments))._library.get_asm_str())
+            return kernel
+
+        steps.c_function = showing
+        numbn.batch_norm(np.ones((2, 64, {64 if planar else 1}), "f4"))
     """
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     lines = run_python(code, NUMBA_CACHE_DIR=str(tmp_path), **target).splitlines()
@@ -90,3 +146,16 @@ def test_the_loops_use_whole_avx_registers(tmp_path, planar):
     for suffix in ("pd", "ps"):  # the sums, and the map
         assert any(line.split()[0].endswith(suffix) and "ymm" in line for line in fused)
     assert not any(line.split()[0].endswith("ss") for line in fused)
+
+
+@pytest.mark.skipif(LANES == 8, reason="the other tests have these lanes")
+def test_the_loops_are_right_with_eight_lanes():
+    code = """
+        import numpy as np
+        from tests.devices import Cpu
+        from tests.engine.fused import assert_fused_right, fused_case
+        for shape in [(9, 5, 49), (2, 3, 9), (40, 21), (33, 3, 3)]:
+            case = fused_case(np.random.default_rng(0), shape)
+            assert_fused_right(Cpu(), case, "relu", modes=["train"])
+    """
+    run_python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")

@@ -1,14 +1,18 @@
 """A remembered plan is found by what compiled code reads from the arrays, so that must be all."""
 
+import functools
 import pickle
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from numbn._engine.cpu import ndarrays
 from numbn._engine.cpu.ndarrays import fingerprint
 
-from ..support import BFLOAT16
+from ...devices import Cpu
+from ..support import BFLOAT16, assert_all_right, random_case
 
 
 @st.composite
@@ -64,3 +68,31 @@ def test_other_values_and_too_many_axes_have_none():
         assert not fingerprint((x, other), 0)
         assert not fingerprint((other, x), 0)
     assert not fingerprint((np.ones([1] * 64),) * 3, 0)
+
+
+def test_the_offsets_hold_here():
+    assert ndarrays.are_readable()
+
+
+@pytest.mark.parametrize(
+    "offset",
+    [
+        "DATA",
+        "ITEMS",
+        "_RANK",
+        "_SHAPE",
+        "_STRIDES",
+        "_DTYPE",
+        "_FLAGS",
+        "_TYPE_CODES",
+        "_ITEMSIZE",
+    ],
+)
+def test_where_an_offset_is_wrong_python_asks_the_arrays(monkeypatch, rng, offset):
+    monkeypatch.setattr(ndarrays, offset, getattr(ndarrays, offset) + 8)
+    monkeypatch.setattr(
+        ndarrays, "are_readable", functools.cache(ndarrays.are_readable.__wrapped__)
+    )
+    monkeypatch.setattr("numbn._engine.plan._plans", {})
+    assert not fingerprint((np.ones(3),), 0)
+    assert_all_right(Cpu(), random_case(rng, (300, 300)))

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 
+import numba
 import pytest
 
 from ...processes import run_python
@@ -84,3 +85,34 @@ def test_nothing_is_started_or_imported_before_it_is_needed():
         with pytest.raises(ValueError, match="not initialized"):
             sys.modules["numba"].threading_layer()
     """)
+
+
+@pytest.mark.parametrize(
+    "doubt",
+    [
+        "threads._KNOWN_NUMBAS = set()",
+        "threads.address_of_symbol = lambda name: None",
+        # A function of the same name that does something else
+        "find = threads.address_of_symbol; threads.address_of_symbol = "
+        "lambda name: find(name.replace('numba_parallel_for', 'get_num_threads'))",
+    ],
+    ids=["unknown version", "missing", "changed"],
+)
+def test_where_the_pool_cannot_be_trusted_a_prange_serves(doubt):
+    code = f"""
+        from numbn._engine.cpu import threads
+        {doubt}
+        case = random_case(rng, (32, 50, 197))
+        shared = digest(case)
+        assert threads.pool().parallel_for == threads.pool()._kernel.address
+        numba.set_num_threads(1)
+        assert digest(case) == shared
+    """
+    run_python(PRELUDE + code, NUMBA_NUM_THREADS="2")
+
+
+def test_the_pool_of_a_known_numba_is_called_directly():
+    from numbn._engine.cpu import threads
+
+    is_known = numba.version_info.short in threads._KNOWN_NUMBAS
+    assert hasattr(threads.Pool(), "_kernel") != is_known

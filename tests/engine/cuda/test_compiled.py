@@ -29,8 +29,21 @@ NARROWER = [
     for width in variants.widths(element)[1:]
     for source in variants.streaming(element, width, [operations.BACKWARD])
 ]
-DEFAULT = FULL_WIDTH + NARROWER + variants.others()
-THE_REST = [source for source in variants.everything() if source not in DEFAULT]
+# Those that need the most registers. Other tests run every activation in the simulator.
+FUSED = [
+    source
+    for element, activation in [("bfloat16", "gelu"), ("float32", "relu")]
+    for source in variants.sources(
+        element, 8, variants.fused_rows([activation], [True], [True])[:3]
+    )
+]
+DEFAULT = FULL_WIDTH + NARROWER + FUSED + variants.others()
+ALL_FUSED = [
+    source
+    for element in STORAGE
+    for source in variants.sources(element, 8, variants.fused_rows(residuals=[True]))
+]
+THE_REST = [source for source in variants.everything() + ALL_FUSED if source not in DEFAULT]
 
 
 def over(sources):

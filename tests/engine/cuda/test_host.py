@@ -6,7 +6,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from ...devices import GPUS, SIMULATING
@@ -17,10 +16,10 @@ if SIMULATING or GPUS:
 from numba.cuda.cudadrv.driver import Stream
 
 import numbn
-from numbn._engine.cuda import Launcher, hardware, solve
+from numbn._engine.cuda import Launcher, hardware
 from numbn._engine.maths import operations
 
-from . import without_driver
+from . import variants, without_driver
 
 
 def run(code):
@@ -66,11 +65,10 @@ def test_numpy_is_left_as_it_was():
 def test_a_kernel_is_compiled_once_for_all_processes():
     code = (
         "import pytest, numbn._engine.cuda\n"
-        "from numbn._engine import cuda, operations\n"
-        f"from {without_driver.__name__} import pretend\n"
-        "pretend(pytest.MonkeyPatch())\n"
-        "variant = cuda.signatures.Variant(1, 'float32', True, 4)\n"
-        "source = cuda.reduce.source(operations.MOMENT_SUMS, variant)\n"
+        f"from {without_driver.__package__} import variants, without_driver\n"
+        "from numbn._engine import cuda\n"
+        "without_driver.pretend(pytest.MonkeyPatch())\n"
+        "source = variants.streaming('float32', 4, variants.PLAIN[:1])[0]\n"
         "print(len(cuda.hardware.compiled(source).stats.cache_hits))"
     )
     run(code)
@@ -87,19 +85,16 @@ def test_each_launch_gets_the_parameters_that_its_ptx_declares(monkeypatch, oper
     place = SimpleNamespace(
         index=0, address=int, stream=lambda: handle, workspace=lambda _: lambda: 2**40
     )
-    single, given = np.dtype(np.float32), len(operation.given)
-    results = (single,) * (operation.results + operation.updated)
-    work = operations.Work(operation, 8, 3, 4096, (single,), (single,) * given, results)
-    arrays = [2**41 + 512 * n for n in range(1 + given + operation.outputs + operation.results)]
-    Launcher(work, place)(arrays, (1e-5, 0.9, True))
+    work = variants.work_of(operation, "float32", (8, 3, 4096))
+    Launcher(work, place)([2**41 + 512 * n for n in range(len(work.operands))], [1.0] * 6)
 
-    assert len(launches) == 2 + operation.outputs
+    assert len(launches) == 2 + len(operation.outputs)
     passed_as = {int: "u64", ctypes.c_int64: "u64", ctypes.c_double: "f64"}
     for stream, config, library, *arguments in launches:
         declared = re.findall(r"^\t\.param \.(\w+) ", library.get_asm_str(), re.MULTILINE)
         assert [passed_as[type(argument)] for argument in arguments] == declared
         assert int(stream.handle) == handle
         assert config.block[0] % 32 == 0
-    assert launches[1][2].get_asm_str() == without_driver.ptx_of(
-        hardware.compiled(solve.source(operation, "float32"))
-    )
+    solving = variants.sources("float32", 4, [operation])[1]
+    assert solving.name.startswith("solve")
+    assert launches[1][2].get_asm_str() == without_driver.ptx_of(hardware.compiled(solving))

@@ -5,9 +5,9 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import numbn
+from numbn._engine import run
 from numbn._engine.cuda import driver, tiling
-from numbn._engine.maths import synchronized
-from numbn._engine.plan import plan_for
+from numbn._engine.maths import operations, synchronized
 
 from ...devices import SIMULATING
 from ...reference import Reference
@@ -140,15 +140,10 @@ def test_an_operation_may_be_cut_in_two(gpu, case):
     """Reduce alone, then map alone, as synchronized batch norm does."""
     x, gy, gamma = (gpu.put(case[name]) for name in ("x", "gy", "gamma"))
     stats = numbn.batch_norm_forward(x)[1]
-    found = stats.mean, stats._residual, stats.inv_std
-
-    def run(operation, *values):
-        plan, arrays = plan_for(operation, (x, gy, *values, None), 1)
-        return plan.run(arrays, (0.0, 0.0, 0.0))
-
-    sum_g, sum_ge, _ = run(synchronized.BACKWARD_SUMS, *found)
-    count = gpu.put(np.full(gamma.shape, case["x"].size / gamma.shape[0]))
-    (gx,) = run(synchronized.BACKWARD_MAP, count, None, sum_g, sum_ge, *found, gamma)
+    named = {"x": x, "gy": gy, "gamma": gamma, "out": None}
+    named |= stats._kept | {"mean": stats.mean, "r": stats.inv_std}
+    named |= run(synchronized.first_half(operations.BACKWARD), named, 1)
+    gx = run(synchronized.second_half(operations.BACKWARD), named, 1)["gx"]
     expected = Reference(case["x"], case["gamma"], (1,), 1e-5).backward(case["gy"])[0]
     assert_close(gpu.get(gx), expected)
 
