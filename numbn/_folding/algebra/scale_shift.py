@@ -62,9 +62,9 @@ class ScaleShift:
             both._input_size = np.broadcast_to(self._input_size, both.scale.shape)
         return both
 
-    def _take(self, channels: Array) -> "ScaleShift":
-        """Return the map of the channels at these flat indices."""
-        taken = ScaleShift(self.scale.ravel()[channels], self.shift.ravel()[channels])
+    def _take(self, channels: Array, share: float = 1) -> "ScaleShift":
+        """Return the map of the channels at these flat indices, with a `share` of their shift."""
+        taken = ScaleShift(self.scale.ravel()[channels], share * self.shift.ravel()[channels])
         if self._input_size is not None:
             taken._input_size = self._input_size.ravel()[channels]
         return taken

@@ -21,13 +21,15 @@ from .roles import (
     Layer,
     Norm,
     Rearrange,
+    Resample,
     Reshape,
     Role,
     Scaling,
+    Sum,
     Transparent,
     along,
 )
-from .shapes import Shape, from_end, length, refined, with_length
+from .shapes import Shape, broadcast, from_end, length, refined, with_length
 from .training import StoredNorm, TrainingWriter, write_training
 from .view import MALFORMED, Graph, Node, Reading, checking
 from .writing import write_folded
@@ -52,15 +54,18 @@ __all__ = [
     "Rearrange",
     "Recipe",
     "Report",
+    "Resample",
     "Reshape",
     "Role",
     "Scaling",
     "Shape",
     "StoredNorm",
+    "Sum",
     "TrainingWriter",
     "Transparent",
     "along",
     "apply_rules",
+    "broadcast",
     "cast",
     "checking",
     "count",

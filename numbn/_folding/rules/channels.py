@@ -8,11 +8,12 @@ import numpy as np
 
 from ..algebra import Array, FoldError
 from .constants import LIMIT
-from .roles import Scaling
+from .roles import Resample, Scaling
 from .shapes import Shape, length, with_length
 
 _UNKNOWN = "the shapes around a reshape or concat on the way are unknown"
 _SCATTERED = "a node on the way spreads its channels over several axes"
+_MIXED = "a node on the way pools, resizes or pads its channels"
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Channels:
     def uniform(self) -> bool:
         return self.index.ndim == 0
 
-    def pick(self, scaling: Scaling) -> Scaling:
-        """Return `scaling` as it applies to the value that these channels are placed in."""
-        picked = scaling.map._take(self.index)
+    def pick(self, scaling: Scaling, share: float = 1) -> Scaling:
+        """Return `scaling`, with a `share` of its shift, as it applies to these channels' value."""
+        picked = scaling.map._take(self.index, share)
         return Scaling(picked, None if self.uniform else self.axis, scaling.dtype)
 
     def reshaped(self, shape: Shape) -> Self:
@@ -60,6 +61,30 @@ class Channels:
         if placed.axis not in axes:
             raise FoldError(_SCATTERED)
         return replace(placed, axis=axes[placed.axis])
+
+    def after(self, resample: Resample, shape: Shape) -> Self:
+        """Go from the input of a `resample`, which has this `shape`, to its output."""
+        placed = self.placed(shape)
+        if not placed.uniform and placed.axis in resample.axes:
+            raise FoldError(_MIXED)
+        return replace(placed, axis=placed.axis + sum(a > placed.axis for a in resample.dropped))
+
+    def before(self, resample: Resample, shape: Shape) -> Self:
+        """Go from the output of a `resample`, which has this `shape`, to its input."""
+        placed = self.placed(shape)
+        axis = placed.axis
+        for dropped in sorted(resample.dropped, reverse=True):
+            axis -= dropped >= axis
+        if not placed.uniform and axis in resample.axes:
+            raise FoldError(_MIXED)
+        return replace(placed, axis=axis)
+
+    def in_terms(self, shape: Shape, terms: list[Shape]) -> list[Self]:
+        """Go from a sum of this `shape` to its `terms`."""
+        placed = self.placed(shape)
+        if not placed.uniform and any(length(t, placed.axis) != placed.index.size for t in terms):
+            raise FoldError("a term of a sum on the way may be broadcast over its channels")
+        return [placed] * len(terms)
 
     def split(self, axis: int, shape: Shape, parts: list[Shape]) -> list[Self]:
         """Go from a value of this `shape` to the `parts` that were joined along `axis`."""

@@ -1,8 +1,7 @@
-"""The rules of folding, and their guards.
+"""The rules of folding.
 
 A rule takes a scaling node. It either changes the graph, or raises a FoldError with the reason and
-changes nothing. Each walks only over values with one consumer and stops at the first layer or
-scaling, so the walks of a sweep do not overlap, and a sweep takes time linear in the graph.
+changes nothing.
 """
 
 import math
@@ -13,21 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..algebra import FoldError, ScaleShift, ShiftError, rounded
-from .channels import Channels
+from . import paths
 from .report import Folded, Kept, Report
-from .roles import (
-    CappedRelu,
-    Clamp,
-    Concat,
-    Identity,
-    Layer,
-    Rearrange,
-    Reshape,
-    Role,
-    Scaling,
-    along,
-)
-from .view import Graph, Node, Value
+from .roles import CappedRelu, Clamp, Layer, Role, Scaling, along
+from .view import Graph, Node
 
 Rule = Callable[[Graph, Node, Scaling], list[Node]]  # returns the nodes that took the scaling in
 
@@ -78,7 +66,7 @@ def merge_neighbours(graph: Graph) -> None:
     for node in graph:
         if isinstance(scaling := node.role, Scaling):
             with suppress(FoldError):
-                producer = _sole_producer(node.inputs[0])
+                producer = paths.sole_producer(node.inputs[0])
                 match producer.role:
                     case Scaling() as first:
                         merged = first.then(scaling)
@@ -90,30 +78,14 @@ def merge_neighbours(graph: Graph) -> None:
 
 
 def into_producers(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
-    """Fold into the layers or scalings that make the input, past concats and transparent nodes."""
+    """Fold into the layers or scalings that make the input, through whatever lets it pass."""
     changes: dict[Node, Role] = {}
-    pending = [(node.inputs[0], Channels.of(scaling))]
-    while pending:
-        value, channels = pending.pop()
-        producer = _sole_producer(value)
+    for producer, part in paths.producers(node, scaling).items():
         match role := producer.role:
             case Layer():
-                channels = channels.on_layer(role.axis, role.outputs, value.shape)
-                changes[producer] = role.before(channels.pick(scaling).map)
-            case Scaling() if role.scales or not scaling.scales:  # else it would only gain a node
-                changes[producer] = role.then(channels.placed(value.shape).pick(scaling))
-            case Concat(axis):
-                parts = channels.split(axis, value.shape, [part.shape for part in producer.inputs])
-                pending += reversed(list(zip(producer.inputs, parts, strict=True)))
-            case Identity():
-                pending.append((producer.inputs[0], channels))
-            case Reshape():
-                pending.append((producer.inputs[0], channels.reshaped(value.shape)))
-            case Rearrange(axes):
-                back = {target: source for source, target in axes.items()}
-                pending.append((producer.inputs[0], channels.rearranged(back, value.shape)))
-            case _:
-                raise _in_the_way(producer)
+                changes[producer] = role.before(part.map)
+            case Scaling():
+                changes[producer] = role.then(part)
 
     for target, new_role in changes.items():
         _rewrite(target, new_role)
@@ -125,10 +97,12 @@ def into_producers(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
 
 def into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
     """Fold into the layer that reads the output, through transparent nodes, where that is exact."""
-    consumer, layer, channels, clamps = _next_layer(node, scaling)
+    consumer, layer, channels, clamps, paddings = paths.consumer(node, scaling)
     if clamps:
         clamp = next(iter(clamps))
         raise FoldError(f"{clamp} is in the way. A partial fold can move a positive scale past it")
+    if paddings:
+        raise ShiftError(paths.zeros_in(paddings[0]))
     _rewrite(consumer, layer.after(channels.pick(scaling).map))
     graph.remove_keeping_input(node)
     return [consumer]
@@ -138,7 +112,7 @@ def scale_into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node
     """Move the scale alone into the layer that reads the output, through padding and clamps."""
     if not scaling.scales:
         raise FoldError("it has no scale to move")
-    consumer, layer, channels, clamps = _next_layer(node, scaling)
+    consumer, layer, channels, clamps, _ = paths.consumer(node, scaling)
     layer, shifts = layer.scaled_by(channels.pick(scaling).map, "relu" if clamps else None)
     changes: dict[Node, Role] = {consumer: layer}
 
@@ -160,59 +134,10 @@ def scale_into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node
     return [consumer]
 
 
-def _next_layer(node: Node, scaling: Scaling) -> tuple[Node, Layer, Channels, dict[Node, Channels]]:
-    """Walk down to a layer. Return it, the channels at its input, and those at each clamp."""
-    value, channels = node.output, Channels.of(scaling)
-    clamps: dict[Node, Channels] = {}
-    while True:
-        consumer = _sole_consumer(value)
-        if value not in consumer.inputs:  # it is a setting, such as a dropout's ratio
-            raise _in_the_way(consumer)
-        match role := consumer.role:
-            case Layer():
-                channels = channels.on_layer(role.input_axis, role.inputs, value.shape)
-                return consumer, role, channels, clamps
-            case Clamp():
-                clamps[consumer] = channels
-            case Identity():
-                pass
-            case Reshape():
-                channels = channels.reshaped(value.shape)
-            case Rearrange(axes):
-                channels = channels.rearranged(axes, value.shape)
-            case _:
-                raise _in_the_way(consumer)
-        value = consumer.output
-
-
-def _sole_consumer(value: Value) -> Node:
-    """The guard on every value whose contents a fold changes: nothing else may see it."""
-    if value.pinned:
-        raise FoldError(f"{value.name!r} {value.pinned}")
-    if len(value.consumers) != 1 or sum(value.consumers.values()) != 1:
-        often = "more than once" if value.consumers else "nowhere"
-        raise FoldError(f"{value.name!r} is used {often}")
-    return next(iter(value.consumers))
-
-
-def _sole_producer(value: Value) -> Node:
-    if value.producer is None:
-        raise FoldError(f"{value.name!r} is a graph input")
-    if value.producer.role is not None:  # otherwise the producer itself is the better reason
-        _sole_consumer(value)
-    return value.producer
-
-
 def _reason(refusal: FoldError, offer_partial: bool) -> str:
     if not isinstance(refusal, ShiftError):
         return str(refusal)
     return refusal.reason + (". A partial fold moves the scale alone" if offer_partial else "")
-
-
-def _in_the_way(node: Node) -> FoldError:
-    if node.obstacle:
-        return FoldError(f"{node} cannot take it, as {node.obstacle}")
-    return FoldError(f"{node} is no layer that can take it")
 
 
 def _is_bias(scaling: Scaling, layer: Layer) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import algebra
 from ..algebra import Array, FoldError, Layout, ScaleShift, as_floats, rounded
-from .shapes import Shape, from_end, joined, length, with_length
+from .shapes import Shape, broadcast, from_end, joined, length, with_length
 
 Arithmetic: TypeAlias = Literal["add", "sub", "mul", "div"]
 
@@ -201,6 +201,39 @@ class Concat:
 
 
 @dataclass(frozen=True)
+class Sum:
+    """Adds its inputs, each times its weight: (1, 1) is a sum, and (1, -1) a difference."""
+
+    weights: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not all(0 < abs(weight) < math.inf for weight in self.weights):
+            raise FoldError("it multiplies a term by zero, or by a number that is not finite")
+
+
+@dataclass(frozen=True)
+class Resample:
+    """Makes each element from some that differ from it only along `axes`: a pool, resize or pad.
+
+    It takes their `maximum`, or else an average whose weights add up to one, as those of a copy do.
+    """
+
+    axes: tuple[int, ...]
+    maximum: bool = False
+    zeros: bool = False  # zeros may be among them; or, the weights need not add up to one
+    drops_axes: bool = False  # the output lacks the `axes`
+
+    @classmethod
+    def of(cls, axes: Iterable[int], shape: Shape, **how: bool) -> Self:
+        """Take `axes` that are counted from either end of an input of this `shape`."""
+        return cls(tuple({from_end(axis, shape) for axis in axes}), **how)
+
+    @property
+    def dropped(self) -> tuple[int, ...]:
+        return self.axes if self.drops_axes else ()
+
+
+@dataclass(frozen=True)
 class Identity:
     pass
 
@@ -223,7 +256,7 @@ class Rearrange:
 
 
 Transparent: TypeAlias = Identity | Reshape | Rearrange
-Role: TypeAlias = Layer | Scaling | Clamp | CappedRelu | Concat | Transparent
+Role: TypeAlias = Layer | Scaling | Clamp | CappedRelu | Concat | Sum | Resample | Transparent
 
 
 def output_shape(role: Role, shapes: list[Shape]) -> Shape:
@@ -239,6 +272,11 @@ def output_shape(role: Role, shapes: list[Shape]) -> Shape:
             return with_length(shape, axis, role.map.scale.size)
         case Concat(axis):
             return joined(shapes, axis)
+        case Sum():
+            return broadcast(shapes)
+        case Resample(axes) if shape is not None:
+            left = (axis for axis in range(-len(shape), 0) if axis not in role.dropped)
+            return tuple(None if axis in axes else shape[axis] for axis in left)
         case Rearrange(axes) if shape is not None:
             moved = {target: length(shape, source) for source, target in axes.items()}
             return tuple(moved.get(axis) for axis in range(-len(shape), 0))

@@ -1,6 +1,7 @@
 """Shapes that are known in part. None stands for an unknown length, or an unknown rank."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import TypeAlias
 
 from ..algebra import FoldError
@@ -34,6 +35,14 @@ def refined(shape: Shape, other: Shape) -> Shape:
     if shape is None or other is None or len(shape) != len(other):
         return other if shape is None else shape
     return tuple(a or b for a, b in zip(shape, other, strict=True))
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape:
+    if None in shapes:
+        return None
+    columns = zip_longest(*(reversed(shape or ()) for shape in shapes), fillvalue=1)
+    sizes = [next((n for n in c if n and n > 1), None if None in c else 1) for c in columns]
+    return tuple(reversed(sizes))
 
 
 def joined(shapes: Sequence[Shape], axis: int) -> Shape:

@@ -6,9 +6,8 @@ rest for the operations that commonly lie between layers. An unknown shape only 
 
 import math
 from contextlib import suppress
-from itertools import zip_longest
 
-from ...rules import MALFORMED, Constants, Graph, Layer, Node, Shape, refined
+from ...rules import MALFORMED, Constants, Graph, Layer, Node, Shape, broadcast, refined
 from . import protos
 from .protos import attribute
 
@@ -68,7 +67,7 @@ class Shapes:
             case op if op in _SAME:
                 return shape
             case op if op in _BROADCASTING:
-                return _broadcast([self._graph.shape(name) for name in node.reads])
+                return broadcast([self._graph.shape(name) for name in node.reads])
             case op if op in _POOLS:
                 return _windowed(source, shape, attribute(source, "ksize"))
             case op if op in _RESIZES:
@@ -95,14 +94,6 @@ class Shapes:
                 reduced = {range(len(shape))[axis] for axis in axes}
                 return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
         return None
-
-
-def _broadcast(shapes: list[Shape]) -> Shape:
-    if None in shapes:
-        return None
-    columns = zip_longest(*(reversed(shape or ()) for shape in shapes), fillvalue=1)
-    sizes = [next((n for n in c if n and n > 1), None if None in c else 1) for c in columns]
-    return tuple(reversed(sizes))
 
 
 def _without(shape: tuple[int | None, ...], axes: list[int]) -> Shape:

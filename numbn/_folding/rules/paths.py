@@ -1,0 +1,180 @@
+"""The ways from a scaling to the nodes that can take it in, and the guards along them.
+
+A walk changes nothing. It crosses only values with one consumer and ends at the first layer or
+scaling, so the walks of a sweep do not overlap, and a sweep takes time linear in the graph.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ..algebra import FoldError
+from .channels import Channels
+from .roles import Clamp, Concat, Identity, Layer, Rearrange, Resample, Reshape, Scaling, Sum
+from .view import Node, Value
+
+
+@dataclass(eq=False)
+class _Step:
+    """A value on the way back from a scaling. The steps form a tree."""
+
+    value: Value
+    channels: Channels
+    node: Node = field(init=False)  # which makes the value
+    parts: list["_Step"] = field(init=False)  # that node's inputs
+    cost: float = 0  # how many biases it adds to send the shift this way, or inf if it cannot pass
+    share: float = 0  # of the shift, which this value takes
+
+
+def producers(node: Node, scaling: Scaling) -> dict[Node, Scaling]:
+    """Walk back to layers and scalings. Return what each must compute, for `node` to go."""
+    root = _Step(node.inputs[0], Channels.of(scaling), share=1)
+    steps, pending = [], [root]
+    while pending:
+        steps.append(step := pending.pop())
+        step.node = sole_producer(step.value)
+        step.parts = _parts(step, scaling)
+        pending += reversed(step.parts)
+    for step in reversed(steps):
+        step.cost = _cost_of_shift(step, scaling)
+    for step in steps:
+        _hand_on_shift(step, scaling)
+    return {s.node: s.channels.pick(scaling, s.share) for s in steps if not s.parts}
+
+
+def _parts(step: _Step, scaling: Scaling) -> list[_Step]:
+    """Go back through the node of a `step`. At a path's end, place the channels there."""
+    node, channels, shape = step.node, step.channels, step.value.shape
+    shapes = [value.shape for value in node.inputs]
+    match role := node.role:
+        case Layer():
+            step.channels = channels.on_layer(role.axis, role.outputs, shape)
+            return []
+        case Scaling() if role.scales or not scaling.scales:  # else it would only gain a node
+            step.channels = channels.placed(shape)
+            return []
+        case Concat(axis):
+            before = channels.split(axis, shape, shapes)
+        case Sum():
+            before = channels.in_terms(shape, shapes)
+        case Identity():
+            before = [channels]
+        case Reshape():
+            before = [channels.reshaped(shape)]
+        case Rearrange(axes):
+            back = {target: source for source, target in axes.items()}
+            before = [channels.rearranged(back, shape)]
+        case Resample():
+            _check_order_is_kept(node, channels, scaling)
+            before = [channels.before(role, shape)]
+        case _:
+            raise _in_the_way(node)
+    return [_Step(*pair) for pair in zip(node.inputs, before, strict=True)]
+
+
+def _cost_of_shift(step: _Step, scaling: Scaling) -> float:
+    match role := step.node.role:
+        case Layer():
+            return role.bias is None
+        case Scaling():
+            return role.norm is None and not role.shifts
+        case Sum():
+            return min(part.cost for part in step.parts)
+    if _stops_shift(step.node, step.channels, scaling):
+        return math.inf
+    return sum(part.cost for part in step.parts)
+
+
+def _hand_on_shift(step: _Step, scaling: Scaling) -> None:
+    if step.share and _stops_shift(step.node, step.channels, scaling):
+        raise FoldError(zeros_in(step.node))
+    if isinstance(role := step.node.role, Sum):
+        cheapest = int(np.argmin([part.cost for part in step.parts]))
+        step.parts[cheapest].share = step.share / role.weights[cheapest]
+    else:
+        for part in step.parts:
+            part.share = step.share
+
+
+class Descent(NamedTuple):
+    """The way from a scaling down to a layer."""
+
+    node: Node
+    layer: Layer
+    channels: Channels  # at the layer's input
+    clamps: dict[Node, Channels]  # which only a positive scale can pass
+    paddings: list[Node]  # which only a scale can pass
+
+
+def consumer(node: Node, scaling: Scaling) -> Descent:
+    value, channels = node.output, Channels.of(scaling)
+    clamps: dict[Node, Channels] = {}
+    paddings = []
+    while True:
+        node = _sole_consumer(value)
+        if value not in node.inputs:  # it is a setting, such as a dropout's ratio
+            raise _in_the_way(node)
+        match role := node.role:
+            case Layer():
+                channels = channels.on_layer(role.input_axis, role.inputs, value.shape)
+                return Descent(node, role, channels, clamps, paddings)
+            case Clamp():
+                clamps[node] = channels
+            case Identity():
+                pass
+            case Reshape():
+                channels = channels.reshaped(value.shape)
+            case Rearrange(axes):
+                channels = channels.rearranged(axes, value.shape)
+            case Resample():
+                _check_order_is_kept(node, channels, scaling)
+                channels = channels.after(role, value.shape)
+                if _stops_shift(node, channels, scaling):
+                    paddings.append(node)
+            case _:
+                raise _in_the_way(node)
+        value = node.output
+
+
+def _check_order_is_kept(node: Node, channels: Channels, scaling: Scaling) -> None:
+    if isinstance(node.role, Resample) and node.role.maximum:
+        scale = channels.pick(scaling).map.scale
+        if count := np.count_nonzero(scale <= 0):
+            raise FoldError(
+                f"the scale is negative or zero in {count} of {scale.size} channels, so it cannot "
+                f"move through {node}"
+            )
+
+
+def _stops_shift(node: Node, channels: Channels, scaling: Scaling) -> bool:
+    return isinstance(node.role, Resample) and node.role.zeros and channels.pick(scaling).shifts
+
+
+def _sole_consumer(value: Value) -> Node:
+    """The guard on every value whose contents a fold changes: nothing else may see it."""
+    if value.pinned:
+        raise FoldError(f"{value.name!r} {value.pinned}")
+    if len(value.consumers) != 1 or sum(value.consumers.values()) != 1:
+        often = "more than once" if value.consumers else "nowhere"
+        raise FoldError(f"{value.name!r} is used {often}")
+    return next(iter(value.consumers))
+
+
+def sole_producer(value: Value) -> Node:
+    if value.producer is None:
+        raise FoldError(f"{value.name!r} is a graph input")
+    if value.producer.role is not None:  # otherwise the producer itself is the better reason
+        _sole_consumer(value)
+    return value.producer
+
+
+def zeros_in(node: Node) -> str:
+    return f"the shift cannot move through {node}: the zeros that it pads with would not be shifted"
+
+
+def _in_the_way(node: Node) -> FoldError:
+    if node.obstacle:
+        return FoldError(f"{node} cannot take it, as {node.obstacle}")
+    return FoldError(f"{node} is no layer that can take it")
