@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..algebra import Array, FoldError, as_floats
-from .roles import Arithmetic, Scaling
+from .roles import Arithmetic, Scaling, Sum
 from .view import Graph, Node, Reading
 
 # A few bytes can describe a constant of any size. So evaluation may make LIMIT numbers in all,
@@ -77,19 +79,33 @@ def count(shape: Sequence[int] | Array) -> int:
     return math.prod(abs(int(size)) for size in shape)
 
 
+@dataclass
+class _Budget:
+    left: int = LIMIT
+
+
 class Constants:
     """The constants of a graph, each evaluated when it is first asked for.
 
     `operation` tells how to evaluate a node, or gives None, or raises a FoldError that ends the
-    sentence "its weight ...".
+    sentence "its weight ...". `operands` names the values whose contents a node needs. The
+    constants of a subgraph share their limit with those that they lie `within`.
     """
 
-    def __init__(self, graph: Graph, operation: Callable[[Node], Recipe | None]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        operation: Callable[[Node], Recipe | None],
+        *,
+        operands: Callable[[Node], Sequence[str]] = attrgetter("reads"),
+        within: "Constants | None" = None,
+    ) -> None:
         self._graph = graph
+        self._operands = operands
         self._operations: dict[str, Recipe] = {}
         self._why_not: dict[str, str] = {}
         self._arrays: dict[str, Array] = {}
-        self._budget = LIMIT
+        self._budget: _Budget = within._budget if within else _Budget()
         for node in graph:
             try:
                 self._operations[node.writes[0]] = self._plan(node, operation)
@@ -130,12 +146,18 @@ class Constants:
         scaling = Scaling.of_arithmetic(op, constant, self._graph.shape(x), left=left)
         return Reading(scaling, [x], [name])
 
+    def arithmetic_or_sum(self, node: Node, op: Arithmetic) -> Reading | None:
+        """Read a node that combines two values, also if it adds or subtracts two that vary."""
+        if (reading := self.arithmetic(node, op)) or op not in ("add", "sub"):
+            return reading
+        return Reading(Sum((1, 1 if op == "add" else -1)), node.reads)
+
     def _require(self, name: str) -> None:
         if name not in self:
             raise FoldError(self._why_not.get(name, "is not constant"))
 
     def _plan(self, node: Node, operation: Callable[[Node], Recipe | None]) -> Recipe:
-        for name in node.reads:
+        for name in self._operands(node):
             self._require(name)
         if len(node.writes) != 1 or (result := operation(node)) is None:
             raise FoldError(f"comes from {node}, which numbn does not evaluate")
@@ -149,17 +171,17 @@ class Constants:
             assert node is not None
             if name in self._arrays:
                 continue
-            if missing := [read for read in node.reads if read not in self._arrays]:
+            if missing := [read for read in self._operands(node) if read not in self._arrays]:
                 stack += [name, *missing]
             else:
                 self._arrays[name] = self._compute(node, self._operations[name])
         return self._arrays[target]
 
     def _compute(self, node: Node, operation: Recipe) -> Array:
-        arrays = [self._arrays[name] for name in node.reads]
+        arrays = [self._arrays[name] for name in self._operands(node)]
         try:
-            if (cost := operation.cost(*arrays)) <= self._budget:
-                self._budget -= cost
+            if (cost := operation.cost(*arrays)) <= self._budget.left:
+                self._budget.left -= cost
                 with np.errstate(all="ignore"):  # what is not finite is refused where it is used
                     return np.asarray(operation.compute(*arrays))
         except FoldError as refusal:

@@ -171,7 +171,7 @@ def sole_producer(value: Value) -> Node:
 
 
 def zeros_in(node: Node) -> str:
-    return f"the shift cannot move through {node}: the zeros that it pads with would not be shifted"
+    return f"the shift cannot move through {node}, which pads with zeros or takes no plain average"
 
 
 def _in_the_way(node: Node) -> FoldError:

@@ -183,6 +183,11 @@ class Graph:
         self._renamed.update(dict.fromkeys(trail, name))  # so that long trails are walked once
         return name
 
+    def share_names(self, other: "Graph") -> None:
+        """Make fresh names unique across this graph and the `other`, which it lies within."""
+        other.taken_names |= self.taken_names
+        self.taken_names, self._attempts = other.taken_names, other._attempts
+
     def fresh_name(self, wish: str) -> str:
         name = wish
         while name in self.taken_names:

@@ -309,6 +309,98 @@ def test_only_the_scale_moves_into_a_layer_whose_borders_differ(layer):
     assert ops(checked_fold(model, partial=True)[0])[0] == "Add"
 
 
+@pytest.mark.parametrize("order", ["NHWC", "NCHW"])
+def test_a_deconv_that_states_only_its_height_and_width_takes_a_norm(order):
+    def net(x):
+        sizes = {"input_sizes": [5, 5], "strides": [1] * 4, "data_format": order}
+        x = raw.Conv2DBackpropInput(
+            filter=random(2, 2, 3, 4), out_backprop=x, padding="VALID", **sizes
+        )
+        return fused(x, data_format=order)
+
+    model = build(net, (None, 4, 4, 4))
+    if order == "NHWC":
+        assert_folds(model, "Conv2DBackpropInput BiasAdd")
+    else:  # which TensorFlow runs on a GPU only
+        assert stored(graph.fold(model)[0], "Conv2DBackpropInput/bias").shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("combine", "op"),
+    [(tf.add, "AddV2"), (tf.subtract, "Sub"), (lambda *terms: tf.add_n(terms), "AddN")],
+)
+def test_a_norm_folds_through_a_sum_and_one_term_takes_the_shift(combine, op):
+    def net(x):
+        return fused(combine(conv(x, 3), tf.nn.bias_add(conv(x, 3, 3, "SAME"), random(3))))
+
+    assert_folds(build(net), f"Conv2D Conv2D BiasAdd {op}")
+
+
+def test_a_norm_after_a_sum_with_a_broadcast_term_stays():
+    assert_stays(build(lambda x: fused(conv(x, 3) + conv(x, 1))), "broadcast over its channels")
+
+
+def test_a_norm_after_a_residual_sum_stays():
+    assert_stays(build(lambda x: fused(conv(x, 4) + tf.tanh(x))), "Tanh")
+
+
+SPATIAL = [[0, 0], [1, 2], [2, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("between", "op"),
+    [
+        (lambda x: tf.nn.avg_pool2d(x, 3, 2, "SAME"), "AvgPool"),
+        (lambda x: tf.reduce_mean(x, [1, 2], keepdims=True), "Mean"),
+        (lambda x: tf.pad(x, SPATIAL, "REFLECT"), "MirrorPad"),
+        (lambda x: tf.image.resize(x, [7, 9]), "ResizeBilinear"),
+        (lambda x: tf.image.resize(x, [7, 9], "nearest"), "ResizeNearestNeighbor"),
+    ],
+)
+def test_any_norm_folds_through_an_average_in_both_directions(between, op):
+    assert_folds(build(lambda x: fused(between(conv(x, 3)))), f"Conv2D BiasAdd {op}")
+    assert_folds(build(lambda x: conv(between(fused(x)), 3)), f"{op} Conv2D BiasAdd")
+
+
+@pytest.mark.parametrize("order", ["NHWC", "NCHW"])
+def test_a_norm_folds_through_a_global_pool_into_the_classifier(order):
+    def net(x):
+        pooled = tf.reduce_mean(fused(x, data_format=order), [order.index(c) for c in "HW"])
+        return tf.matmul(pooled, random(4, 3))
+
+    assert_folds(build(net, (None, 4, 4, 4)), "Mean MatMul BiasAdd")
+
+
+@pytest.mark.parametrize("last", [1, 0, -1])
+def test_only_a_positive_scale_moves_through_a_max_pool(last):
+    gamma = np.array([1, 2, last], np.float32)
+    model = build(lambda x: fused(tf.nn.max_pool2d(conv(x, 3), 2, 2, "SAME"), gamma=gamma))
+    if last > 0:
+        assert_folds(model, "Conv2D BiasAdd MaxPool")
+    else:
+        assert_stays(model, "negative or zero in 1 of 3 channels")
+
+
+def test_only_the_scale_moves_through_zeros():
+    assert_stays(build(lambda x: fused(tf.pad(conv(x, 2), SPATIAL))), "pads with zeros")
+    model = build(lambda x: conv(tf.pad(fused(x), SPATIAL), 2))
+    assert_stays(model, "A partial fold moves the scale alone")
+    assert_folds(model, "Add Pad Conv2D", partial=True)
+
+
+@pytest.mark.parametrize(
+    ("between", "reason"),
+    [
+        (lambda x: tf.pad(x, SPATIAL, constant_values=1), "a constant other than zero"),
+        (lambda x: tf.pad(x, [[0, 0]] * 3 + [[1, 0]], "REFLECT"), "pads its channels"),
+        (lambda x: tf.reduce_sum(x, [1], keepdims=True), "no plain average"),
+    ],
+)
+def test_a_norm_stays_beside_what_is_no_average_of_one_channel(between, reason):
+    assert_stays(build(lambda x: conv(between(fused(x)), 2)), reason, partial=False)
+    assert_stays(build(lambda x: fused(between(conv(x, 2)))), reason)
+
+
 def test_a_norm_is_in_training_mode_unless_it_says_otherwise():
     model = build(lambda x: fused(conv(x, 2), is_training=True))
     assert_stays(model, "training mode")

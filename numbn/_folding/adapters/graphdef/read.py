@@ -16,8 +16,10 @@ from ...rules import (
     Norm,
     Reading,
     Rearrange,
+    Resample,
     Reshape,
     Scaling,
+    Sum,
     along,
     from_end,
     length,
@@ -26,7 +28,7 @@ from ...rules import (
 from . import protos
 from .constants import IDENTITIES, operation
 from .protos import GraphDef, attribute, value_name
-from .shapes import Shapes
+from .shapes import PADS, POOLS, REDUCTIONS, RESIZES, Shapes
 
 GLOBAL_NORM = "BatchNormWithGlobalNormalization"
 NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", GLOBAL_NORM)
@@ -111,6 +113,17 @@ def norm_arguments(node: Node) -> tuple[str, str | None, str, str, str, float]:
     return x, gamma, beta, mean, var, attribute(node.source, "epsilon", float(np.float32(1e-4)))
 
 
+def _pool(node: Node) -> Resample:
+    """TensorFlow leaves the padding out of an average."""
+    window, strides = attribute(node.source, "ksize"), attribute(node.source, "strides")
+    axes = [axis for axis in range(-len(window), 0) if (window[axis], strides[axis]) != (1, 1)]
+    if attribute(node.source, "padding") == b"EXPLICIT":  # which only a max pool has
+        pads = np.reshape(attribute(node.source, "explicit_paddings"), (-1, 2))
+        if (pads >= np.array(window)[:, None]).any():
+            raise FoldError("a window may hold nothing but padding")
+    return Resample(tuple(axes), maximum=node.op.startswith("Max"))
+
+
 class _Reader:
     """Finds the role of each node."""
 
@@ -138,7 +151,17 @@ class _Reader:
                 node.listed_as = "norm"
                 return Reading(self._norm(node), x, node.reads[1:])
             case op if op in ARITHMETIC:
-                return self.constants.arithmetic(node, ARITHMETIC[op])
+                return self.constants.arithmetic_or_sum(node, ARITHMETIC[op])
+            case "AddN":
+                return Reading(Sum((1,) * len(node.reads)), node.reads)
+            case op if op in POOLS:
+                return Reading(_pool(node), x)
+            case op if op in RESIZES:
+                return Reading(Resample((-3, -2)), x)
+            case op if op in REDUCTIONS:
+                return Reading(self._reduction(node), x)
+            case op if op in PADS:
+                return Reading(self._pad(node), x)
             case "BiasAdd":
                 return Reading(self._bias_add(node), x, [node.reads[1]])
             case "Relu":
@@ -169,7 +192,7 @@ class _Reader:
         if kind == "conv":
             channels = length(self.graph.shape(node.reads[0]), axis)
         elif kind == "deconv":
-            sizes = self.shapes.lengths(node.reads[0])
+            sizes = self.shapes.of_deconvolution(node)
             if len(sizes) != rank or not (channels := sizes[axis]):
                 raise FoldError("the number of its output channels is unknown")
         groups = channels // max(weight.shape[-2], 1) if channels else 1
@@ -219,6 +242,22 @@ class _Reader:
     def _concat(self, parts: list[str], axis: str) -> Reading:
         concat = Concat.of(self.shapes.integers(axis)[0], map(self.graph.shape, parts))
         return Reading(concat, parts)
+
+    def _reduction(self, node: Node) -> Resample:
+        return Resample.of(
+            self.shapes.integers(node.reads[1]),
+            self.graph.shape(node.reads[0]),
+            maximum=node.op == "Max",
+            zeros=node.op == "Sum",
+            drops_axes=not attribute(node.source, "keep_dims"),
+        )
+
+    def _pad(self, node: Node) -> Resample:
+        if node.op == "PadV2" and self.constants.get(node.reads[2], "filling").any():
+            raise FoldError("it pads with a constant other than zero")
+        pads = np.reshape(self.shapes.integers(node.reads[1]), (-1, 2))
+        axes = tuple(axis for axis in range(-len(pads), 0) if pads[axis].any())
+        return Resample(axes, zeros=bool(axes) and node.op != "MirrorPad")
 
     def _batch_to_space(self, node: Node) -> Rearrange:
         rank = len(self.graph.shape(node.reads[0]) or ())

@@ -18,8 +18,10 @@ _SAME = {
     *("IdentityN", "Tanh"),
 }
 _BROADCASTING = {"Add", "AddN", "AddV2", "Maximum", "Minimum", "Mul", "Pow", "RealDiv", "Sub"}
-_POOLS = {"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"}
-_RESIZES = {"ResizeBilinear", "ResizeNearestNeighbor"}
+POOLS = {"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"}
+RESIZES = {"ResizeBilinear", "ResizeNearestNeighbor"}
+REDUCTIONS = {"Max", "Mean", "Sum"}
+PADS = {"MirrorPad", "Pad", "PadV2"}
 
 
 class Shapes:
@@ -48,6 +50,15 @@ class Shapes:
             sizes = self.integers(name)
         return tuple(size if size > 0 else None for size in sizes)
 
+    def of_deconvolution(self, node: Node) -> tuple[int | None, ...]:
+        """Its first input is the shape of its output, or just the height and the width."""
+        sizes = self.lengths(node.reads[0])
+        if len(sizes) != 2:
+            return sizes
+        channels = self._constants.get(node.reads[1], "weight").shape[-2]  # so it has no groups
+        last = protos.channel_axis(node.source) == -1
+        return (None, *sizes, channels) if last else (None, channels, *sizes)
+
     def _shape(self, node: Node) -> Shape:
         source = node.source
         match node.op:
@@ -59,7 +70,7 @@ class Shapes:
             case "Reshape":
                 return self.lengths(node.reads[1])
             case "Conv2DBackpropInput":
-                return self.lengths(node.reads[0])
+                return self.of_deconvolution(node)
         if not node.reads or (shape := self._graph.shape(node.reads[0])) is None:
             return None
 
@@ -68,15 +79,15 @@ class Shapes:
                 return shape
             case op if op in _BROADCASTING:
                 return broadcast([self._graph.shape(name) for name in node.reads])
-            case op if op in _POOLS:
+            case op if op in POOLS:
                 return _windowed(source, shape, attribute(source, "ksize"))
-            case op if op in _RESIZES:
+            case op if op in RESIZES:
                 return shape[0], None, None, shape[3]
             case _ if isinstance(node.role, Layer) and node.role.layout.kind != "affine":
                 window = [1, *node.role.weight.shape[:-2]]
                 window.insert(len(shape) + node.role.axis, 1)
                 return _windowed(source, shape, window)
-            case "Pad" | "PadV2" | "MirrorPad":
+            case op if op in PADS:
                 pads = self.integers(node.reads[1])
                 return tuple(n and n + pads[2 * i] + pads[2 * i + 1] for i, n in enumerate(shape))
             case "SpaceToBatchND":
@@ -87,7 +98,7 @@ class Shapes:
                 return *shape[:at], 1, *shape[at:]
             case "Squeeze":
                 return _without(shape, attribute(source, "squeeze_dims"))
-            case "Max" | "Mean" | "Sum":
+            case op if op in REDUCTIONS:
                 axes = self.integers(node.reads[1])
                 if not attribute(source, "keep_dims"):
                     return _without(shape, axes)
