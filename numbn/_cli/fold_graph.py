@@ -10,7 +10,7 @@ from ..fold import FoldError
 from . import options
 from .terminal import Progress, count, print_table, printable
 
-OPTIONS = ("partial", "verify", "strict", "outputs")
+OPTIONS = ("partial", "freeze_initializers", "verify", "strict", "outputs")
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
@@ -18,6 +18,11 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
         "--partial",
         action="store_true",
         help="where a whole norm cannot move, move its scale alone, through padding and ReLU",
+    )
+    group.add_argument(
+        "--freeze-initializers",
+        action="store_true",
+        help="treat ONNX initializers that are also inputs as constants, and drop those inputs",
     )
     group.add_argument(
         "--verify",
@@ -40,6 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     source = Path(arguments.model)
     if arguments.verify and source.suffix.lower() != ONNX:
         arguments.parser.error("--verify runs onnxruntime, so it needs an ONNX model")
+    if arguments.freeze_initializers and source.suffix.lower() != ONNX:
+        arguments.parser.error("--freeze-initializers is for ONNX models")
     options.check_output_suffix(arguments, source.suffix.lower())
     with Progress() as progress:
         outcome = fold_file(
@@ -47,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
             Path(arguments.output) if arguments.output else None,
             outputs=arguments.outputs or (),
             partial=arguments.partial,
+            freeze_initializers=arguments.freeze_initializers,
             verify=arguments.verify,
             strict=arguments.strict,
             force=arguments.force,

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import graph
 from .._common import check_output
 from .._folding.adapters import ONNX, GraphFile
 from .._folding.algebra import Array
@@ -57,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     file = GraphFile(arguments.model)
     from .._folding.adapters.onnx import samples  # needs onnx, which GraphFile has asked for
 
-    fixed = samples.fixed_batch_size(file.model)
+    fixed = samples.fixed_batch_size(proto := file.model.proto)
     size = arguments.batch_size or fixed or _BATCH_SIZE
     if fixed not in (None, size):
         arguments.parser.error(f"the model's batch size is fixed at {fixed}")
@@ -66,14 +65,14 @@ def run(arguments: argparse.Namespace) -> int:
     def batches() -> Iterator[dict[str, Array]]:
         nonlocal used
         for path in arguments.data:
-            parts = samples.split(samples.load(path, file.model), size, exact=fixed is not None)
+            parts = samples.split(samples.load(path, proto), size, exact=fixed is not None)
             for number, batch in enumerate(parts, 1):
                 progress(f"{path}: batch {number} of {len(parts)}")
                 used += samples.number_in(batch)
                 yield batch
 
     with Progress() as progress:
-        model = graph.recalibrate(file.model, batches())
+        model = file.adapter.recalibrate(file.model, batches())
     file.write(model, output, force=arguments.force)
 
     print(printable(f"Recalibrated on {count(used, 'sample')}. Wrote {output}."))

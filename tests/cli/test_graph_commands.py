@@ -52,6 +52,15 @@ def test_partial_and_verify(numbn):
     assert ops(onnx.load("folded.onnx")) == ["Add", "Relu", "Conv"]
 
 
+def test_initializers_that_are_also_inputs_fold_once_frozen(numbn):
+    model = onnx.load("model.onnx")
+    model.graph.input.extend(Net().info(t.name, t.dims) for t in model.graph.initializer)
+    onnx.save(model, "model.onnx")
+    assert "Kept 2 norms" in numbn("fold model.onnx --dry-run").out
+    assert "Folded 1 norm" in numbn("fold model.onnx -o f.onnx --freeze-initializers --verify").out
+    assert [info.name for info in onnx.load("f.onnx").graph.input] == ["x"]
+
+
 def test_a_dry_run_can_verify_and_report_for_programs(numbn):
     report = json.loads(numbn("fold model.onnx --dry-run --verify --json").out)
     assert report["folded"] == [{"norm": "bn2", "into": ["conv"], "partial": False}]
@@ -76,6 +85,7 @@ def test_a_frozen_graph_keeps_the_outputs_that_are_named(numbn):
         ("fold model.onnx -o f.onnx --eps 0", "--eps is for weights files"),
         ("fold model.npz -o f.npz --partial", "--partial is for graphs"),
         ("fold model.pb -o f.pb --verify", "needs an ONNX model"),
+        ("fold model.pb -o f.pb --freeze-initializers", "is for ONNX models"),
         ("fold model.onnx -o f.pb", "must end in .onnx"),
         ("recalibrate model.onnx -o f.pb --data x.npy", "must end in .onnx"),
         ("recalibrate model.pb -o f.pb --data x.npy", "needs an .onnx file"),

@@ -7,13 +7,17 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from ..rules import Report, apply_rules, write_folded, write_training
-from .registry import FORMATS
+from .registry import FORMATS, ONNX
 
 Model = TypeVar("Model")
 
 
 def fold(
-    model: Model, *, outputs: Iterable[str] | None = None, partial: bool = False
+    model: Model,
+    *,
+    outputs: Iterable[str] | None = None,
+    partial: bool = False,
+    freeze_initializers: bool = False,
 ) -> tuple[Model, Report]:
     """Return a copy of `model` with every norm folded that can be folded exactly, and a report.
 
@@ -22,11 +26,27 @@ def fold(
     that must do so. With `partial`, a scale also moves alone into the next layer, through padding,
     ReLU and ReLU6, and leaves its shift behind.
 
+    An ONNX initializer that is also listed as an input is only a default, so it is not folded.
+    `freeze_initializers` takes all of these off the inputs, which makes them constants.
+
     A norm that cannot be folded stays, and the report gives the reason. A corrupt or cyclic graph
     raises `numbn.fold.FoldError`.
     """
-    adapter = _adapter(model)
-    graph = adapter.read(model, [outputs] if isinstance(outputs, str) else list(outputs or ()))
+    names = [outputs] if isinstance(outputs, str) else list(outputs or ())
+    return fold_with(_adapter(model), model, names, partial, freeze_initializers)
+
+
+def fold_with(
+    adapter: ModuleType, model: Model, outputs: list[str], partial: bool, freeze_initializers: bool
+) -> tuple[Model, Report]:
+    """An adapter has `read` and a `Writer`, or its own `fold` if a model is several graphs."""
+    if freeze_initializers:
+        if not adapter.__name__.endswith(ONNX):
+            raise TypeError("freeze_initializers is for ONNX models")
+        return adapter.fold(model, outputs, partial, freeze=True)
+    if hasattr(adapter, "fold"):
+        return adapter.fold(model, outputs, partial)
+    graph = adapter.read(model, outputs)
     report = apply_rules(graph, partial=partial)
     return write_folded(graph, model, adapter.Writer), report
 
@@ -39,8 +59,11 @@ def to_training(model: Model, *, eps: float | None = None) -> tuple[Model, dict[
     `eps`, if given, replaces that of every norm.
     """
     adapter = _adapter(model)
-    graph, norms = adapter.stored_norms(model)
-    training, estimates = write_training(graph, norms, model, adapter.Writer, eps)
+    if hasattr(adapter, "to_training"):
+        training, estimates = adapter.to_training(model, eps)
+    else:
+        graph, norms = adapter.stored_norms(model)
+        training, estimates = write_training(graph, norms, model, adapter.Writer, eps)
     mapping: dict[str, list[str]] = {}
     for estimate in estimates:
         mapping.setdefault(estimate.norm.mean, []).append(estimate.mean)

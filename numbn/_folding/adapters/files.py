@@ -1,6 +1,6 @@
 """Graphs from file to file. An output appears whole, and only if every check has passed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._common import atomic_write, check_output, require
 from ..rules import Report
-from .api import fold
+from .api import fold_with
 from .registry import FORMATS
 
 
@@ -19,7 +19,7 @@ class GraphFile:
     def __init__(self, path: Path) -> None:
         format = FORMATS[path.suffix.lower()]
         require(format.package, extra=format.extra, purpose=f"reading {path.suffix} files")
-        self._format = format.load("files")
+        self.adapter, self._format = format.load(), format.load("files")
         self.path = path
         self.model, self.data_files = self._format.load(path)
 
@@ -36,13 +36,14 @@ class GraphFile:
                 yield draft
             return
         check_output(output, self.path, *self.data_files, force=force)
-        with atomic_write(output) as draft:
-            companions = {path: output.with_name(path.name) for path in self._save(model, draft)}
-            for target in companions.values():
-                check_output(target, self.path, *self.data_files, force=force)
+
+        def repoint(path: Path, names: Mapping[str, str]) -> None:
+            self._format.repoint(draft, path, names)
+
+        with atomic_write(output, repoint) as draft:
+            for part in self._save(model, draft):
+                check_output(output.with_name(part.name), self.path, *self.data_files, force=force)
             yield draft
-            for path, target in companions.items():
-                path.replace(target)
 
     def _save(self, model: Any, path: Path) -> list[Path]:
         return self._format.save(model, path, external=bool(self.data_files))
@@ -61,6 +62,7 @@ def fold_file(
     *,
     outputs: Sequence[str] = (),
     partial: bool = False,
+    freeze_initializers: bool = False,
     verify: bool = False,
     strict: bool = False,
     force: bool = False,
@@ -72,7 +74,9 @@ def fold_file(
     progress(f"reading {source}")
     file = GraphFile(source)
     progress("folding")
-    folded, report = fold(file.model, outputs=outputs, partial=partial)
+    folded, report = fold_with(
+        file.adapter, file.model, list(outputs), partial, freeze_initializers
+    )
     if (strict and report.kept) or not (output or verify):
         return Outcome(report, written=False, difference=None)
 
@@ -83,5 +87,7 @@ def fold_file(
             from .onnx import runtime
 
             progress("verifying")
-            difference = runtime.verify(file.model, source, draft)
+            for model in (file.model, folded):  # onnxruntime reads the files, and needs the room
+                model.forget_data()
+            difference = runtime.verify(file.model.proto, source, draft)
     return Outcome(report, output is not None, difference)

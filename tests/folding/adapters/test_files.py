@@ -1,6 +1,8 @@
 """Graphs on disk: external data, verification, and files that are damaged."""
 
 import os
+import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,10 +11,13 @@ import pytest
 
 from numbn import graph
 from numbn._folding.adapters import files as _files
+from numbn._folding.adapters.api import fold_with
 from numbn._folding.adapters.files import fold_file
 from numbn.fold import FoldError
 
-from .onnx_models import Net, onnx, ops, random_inputs, run
+from ...cli.stopping import stopped_at_each_step
+from ...processes import run_python
+from .onnx_models import Net, helper, onnx, ops, random_inputs, run
 
 
 def conv_and_norm():
@@ -60,6 +65,96 @@ def test_an_existing_data_file_is_overwritten_only_by_force(source, output):
 def test_the_inputs_data_file_is_never_overwritten(source):
     with pytest.raises(FileExistsError, match="also an input"):
         fold_file(source, source.with_name("weights.bin"), force=True)
+
+
+def test_a_kill_at_any_step_of_an_overwrite_leaves_the_old_model_or_the_new(source):
+    fold_file(source, source.with_name("out.onnx"))
+    net = Net(seed=1)  # with data of the same size, which the old graph would load
+    new = net.model(net.norm(net.conv(net.input("N", 8, "H", "W"), 8, 8, (3, 3)), 8))
+    inputs = random_inputs(new)
+    answers = {"old": run(source, inputs), "new": run(new, inputs)}
+    onnx.save(new, source.with_name("new.onnx"), save_as_external_data=True)
+
+    code = "main(['fold', 'new.onnx', '-o', 'out.onnx', '--force'])"
+    found = []
+    for folder in stopped_at_each_step(source.parent, code, signal.SIGKILL):
+        result = run(folder / "out.onnx", inputs)
+        (name,) = (name for name in answers if np.allclose(result, answers[name], 0, 1e-3))
+        found.append(name)
+    assert found == sorted(found, reverse=True)
+    assert (found[0], found[-1]) == ("old", "new")
+    assert set(names_in(folder)) - set(names_in(source.parent)) == set()
+
+
+def test_a_sparse_initializers_external_data_comes_along(source, output):
+    net = Net()
+    net.op("Add", net.norm(net.op("Gemm", net.input("N", 2), net.random(2, 400)), 400), "sparse")
+    model = net.model("add0")
+    values = onnx.numpy_helper.from_array(np.arange(400, dtype=np.float32), "sparse")
+    indices = onnx.numpy_helper.from_array(np.arange(400))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3, 400]))
+    expected = run(model, inputs := random_inputs(model))
+
+    values = model.graph.sparse_initializer[0].values
+    source.with_name("sparse.bin").write_bytes(values.raw_data)
+    onnx.external_data_helper.set_external_data(values, "sparse.bin")
+    values.ClearField("raw_data")
+    source.write_bytes(model.SerializeToString())
+    fold_file(source, output)
+    np.testing.assert_allclose(run(output, inputs), expected, 0, 1e-3)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_file_holds_what_folding_in_memory_gives_wherever_its_weights_are(
+    source, output, external
+):
+    net = Net()
+    x = net.op("Gemm", net.input("N", 20), net.op("Constant", value=large_tensor(np.float32)))
+    x = net.op("MatMul", net.op("Relu", x), net.op("Cast", "integers", to=1))
+    net.initializers.append(large_tensor(np.int8, "integers"))
+    inner = Net()
+    inner.op("Constant", value=large_tensor(np.float32), outputs=["w"])
+    y = inner.op("Mul", inner.op("MatMul", x, "w", outputs=["h"]), inner.random(20))
+    branch = helper.make_graph(inner.nodes, "b", [], [net.info(y, None)], inner.initializers)
+    branch.initializer[0].name = branch.node[-1].input[1] = "factors"
+    flag = net.constant(True, bool)
+    model = net.model(net.op("If", flag, then_branch=branch, else_branch=branch))
+    expected, report = graph.fold(model)
+    assert len(report.folded) == 2
+
+    onnx.save(model, source, save_as_external_data=external, convert_attribute=True)
+    fold_file(source, output, verify=True)
+    assert output.with_name("folded.onnx.data").exists() == external
+    assert onnx.printer.to_text(onnx.load(output)) == onnx.printer.to_text(expected)
+    assert external or onnx.load(output) == expected
+
+
+def large_tensor(dtype, name=""):
+    return onnx.numpy_helper.from_array((np.arange(400) % 7).astype(dtype).reshape(20, 20), name)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("layers", [1, 16])
+def test_folding_takes_less_than_three_times_the_models_size(source, output, layers, external):
+    net, width = Net(), int((8e6 / layers) ** 0.5)
+    x = net.input("N", width)
+    for _ in range(layers):
+        x = net.op("Relu", net.norm(net.op("Gemm", x, net.random(width, width)), width))
+    small = source.rename(source.with_name("small.onnx"))
+    onnx.save(net.model(x), source, save_as_external_data=external)
+    growth = run_python(f"""
+        import pathlib, re
+        from numbn._cli import main
+
+        def peak_of(path):
+            assert main(["fold", path, "-o", {str(output)!r}, "--force", "--strict"]) == 0
+            status = pathlib.Path("/proc/self/status").read_text()
+            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])
+
+        print(-peak_of({str(small)!r}) + peak_of({str(source)!r}))
+    """)
+    assert int(growth.split()[-1]) < 3 * 32e6
 
 
 def relocate(source, location):
@@ -134,13 +229,13 @@ def test_damaged_samples_are_refused(tmp_path):
 
 
 def test_verification_writes_nothing_if_the_models_disagree(source, output, monkeypatch):
-    def faulty_fold(model, **options):
-        folded, report = graph.fold(model, **options)
-        bias = folded.graph.initializer[-1]
+    def faulty_fold(*arguments):
+        folded, report = fold_with(*arguments)
+        bias = folded.proto.graph.initializer[-1]
         bias.raw_data = (onnx.numpy_helper.to_array(bias) + np.float32(0.1)).tobytes()
         return folded, report
 
-    monkeypatch.setattr(_files, "fold", faulty_fold)
+    monkeypatch.setattr(_files, "fold_with", faulty_fold)
     assert_refused(source, output, r"disagrees .* largest difference is 0\.1 in", verify=True)
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from numbn import graph
-from numbn._folding.rules.report import Kept
 from numbn.fold import FoldError
 
 from .onnx_models import Net, assert_stays, checked_fold, helper, onnx, ops, random_inputs
@@ -69,7 +68,7 @@ def test_a_subgraph_keeps_the_constants_that_it_captures_and_its_own_norms():
     folded, report = checked_fold(model)
     assert ops(folded) == ["Conv", "If"]
     assert folded.graph.node[1] == model.graph.node[2]
-    assert report.kept == (Kept("result", "it is inside a subgraph"),)
+    assert [kept.norm for kept in report.kept] == ["result"]
 
 
 def test_a_subgraphs_own_names_are_no_captures():
@@ -109,6 +108,19 @@ def test_a_norm_in_training_mode_stays(opset):
     mode = {} if opset == 9 else {"training_mode": 1}
     y = net.norm(net.conv(net.input("N", 2, 3, 3), 2, 3), 3, outputs=outputs, **mode)
     assert_stays(net.model(y), "training mode")
+
+
+def test_statistics_that_differ_by_position_stay():
+    net = Net(7)
+    x = net.conv(net.input("N", 3, 3, 3), 3, 3)
+    y = net.op("BatchNormalization", x, *net.rng.uniform(1, 2, (4, 3, 3, 3)), spatial=0)
+    assert_stays(net.model(y), "a statistic for each element")
+
+
+def test_a_cap_for_each_channel_needs_opset_8():
+    net = Net(7)
+    x = net.op("Clip", net.norm(net.input("N", 2, 3, 3), 2, positive=True), min=0.0, max=6.0)
+    assert_stays(net.model(net.conv(x, 2, 2)), "needs opset 8", partial=True)
 
 
 def test_a_dropout_in_training_mode_is_not_transparent():

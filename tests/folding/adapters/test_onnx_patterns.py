@@ -9,7 +9,7 @@ from numbn._folding.rules.report import Folded
 from .onnx_models import Net, assert_folds, checked_fold, onnx, ops, run
 
 
-@pytest.mark.parametrize("opset", [9, 11, 13, 14, 15, 18, 21, 24])
+@pytest.mark.parametrize("opset", [7, 8, 9, 11, 13, 14, 15, 18, 21, 24])
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_norm_folds_into_the_conv_before_it_in_every_opset(opset, bias):
     net = Net(opset)
@@ -182,7 +182,8 @@ def test_arithmetic_with_nowhere_to_go_merges_into_a_product_and_a_sum():
         (17, (0,), "Add Clip Conv"),
         (17, (0, 6), "Add Relu Min Conv"),
         (17, (0, 1), "Add Relu Min Conv"),
-        (9, (0, 6), "Add Relu Min Conv"),
+        (7, "Relu", "Add Relu Conv"),
+        (8, (0, 6), "Add Relu Min Conv"),
     ],
 )
 def test_a_partial_fold_moves_the_scale_through_padding_and_clamps(opset, clamp, expected):
@@ -210,6 +211,21 @@ def test_before_ir_version_4_initializers_are_inputs_and_still_constant():
     net.inputs += [net.info(tensor.name, tensor.dims) for tensor in net.initializers]
     folded = assert_folds(net.model(y, ir_version=3), "Conv")
     assert [info.name for info in folded.graph.input] == ["x", *folded.graph.node[0].input[1:]]
+
+
+@pytest.mark.parametrize("opset", [7, 8])
+def test_statistics_for_each_element_fold_if_the_positions_agree(opset):
+    net = Net(opset)
+    x = net.conv(net.input("N", 2, 3, 3), 2, 3)
+    parameters = net.rng.uniform(1, 2, (4, 3, 1, 1)) + np.zeros((3, 3))
+    assert_folds(net.model(net.op("BatchNormalization", x, *parameters, spatial=0)), "Conv")
+
+
+def test_a_norm_with_statistics_for_each_element_takes_in_its_neighbour():
+    net = Net(7)
+    parameters = net.rng.uniform(1, 2, (4, 3, 1, 1)) + np.zeros((3, 3))
+    x = net.op("BatchNormalization", net.input("N", 3, 3, 3), *parameters, spatial=0)
+    assert ops(checked_fold(net.model(net.norm(x, 3)))[0]) == ["BatchNormalization"]
 
 
 def test_nodes_in_any_order_fold():

@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from .onnx_models import Net, checked_fold
+from .onnx_models import Net, checked_fold, helper, onnx
 
 
 class RandomNet(Net):
@@ -24,7 +25,8 @@ class RandomNet(Net):
         names = list(self.shapes)
         x = names[-1] if self.rng.random() < 0.85 else self.choose(*names)
         steps = [self.layer, self.any_norm, self.arithmetic] * 2
-        step = self.choose(*steps, self.clamp, self.concat, self.rearrange, self.residual)
+        steps += [self.clamp, self.concat, self.rearrange, self.residual, self.branches]
+        step = self.choose(*steps, self.pool, self.pad, self.resize)
         y, shape = step(x, self.shapes[x])
         if math.prod(shape) <= 2000:
             self.shapes[y] = shape
@@ -112,6 +114,54 @@ class RandomNet(Net):
         others = [name for name, other in self.shapes.items() if other == shape]
         return self.op("Add", x, self.choose(*others)), shape
 
+    def branches(self, x, shape):
+        """A sum of layers, some with norms of their own, and maybe of a term that broadcasts."""
+        op, terms = self.choose("Add", "Sub", "Sum", "Mean"), []
+        for _ in range(2 if op in ("Add", "Sub") else self.choose(1, 2, 3)):
+            width = self.choose(shape[1], shape[1], shape[1], 1) if terms else shape[1]
+            if len(shape) == 2:
+                y = self.op("Gemm", x, self.weight(shape[1], width))
+            else:
+                y = self.op("Conv", x, self.weight(width, shape[1], *[1] * (len(shape) - 2)))
+            if self.rng.random() < 0.3:
+                y, _ = self.any_norm(y, (shape[0], width))
+            if width != shape[1] and op == "Mean":  # which onnxruntime does not broadcast
+                continue
+            terms.append(self.choose(*[y] * 8, x, *terms))
+        return self.op(op, *terms), shape
+
+    def pool(self, x, shape):
+        if len(shape) != 4 or self.rng.random() < 0.3:
+            axis = self.choose(-1, -1, *range(len(shape)))
+            keep = self.choose(0, 1) if len(shape) > 2 else 1
+            op, reduced = self.choose("ReduceMean", "ReduceMax"), np.zeros(shape)
+            y = self.op(op, x, axes=[axis], keepdims=keep)
+            return y, reduced.sum(axis, keepdims=bool(keep)).shape
+        if min(shape[2:]) < 2 or self.rng.random() < 0.2:
+            return self.op(self.choose("GlobalAveragePool", "GlobalMaxPool"), x), (*shape[:2], 1, 1)
+        pad, op = self.choose(0, 1), self.choose("AveragePool", "MaxPool")
+        counts = {"count_include_pad": self.choose(0, 1)} if op == "AveragePool" else {}
+        y = self.op(op, x, kernel_shape=[2, 2], pads=[pad] * 4, **counts)
+        return y, (*shape[:2], *(size + 2 * pad - 1 for size in shape[2:]))
+
+    def pad(self, x, shape):
+        axis = self.choose(-1, -1, *range(len(shape)))
+        pads = np.zeros((2, len(shape)), np.int64)
+        pads[:, axis] = self.choose((1, 1), (0, 1), (1, -1), (-1, 0)) if shape[axis] > 2 else 1
+        mode = self.choose("constant", "edge", "reflect" if shape[axis] > 1 else "edge")
+        value = self.choose([], [0], [2]) if mode == "constant" else []
+        y = self.op("Pad", x, self.constant(pads.ravel(), np.int64), *value, mode=mode)
+        return y, tuple((shape + pads.sum(0)).tolist())
+
+    def resize(self, x, shape):
+        mode = self.choose("nearest", "linear") if len(shape) == 4 else "nearest"
+        scales = np.ones(len(shape))
+        axis = self.choose(-1, -2) if mode == "linear" else self.choose(-1, *range(len(shape)))
+        scales[axis] = self.choose(1.25, 1.5, 2)
+        sizes = (shape * scales).astype(int)
+        target = self.choose([scales], ["", self.constant(sizes, np.int64)])
+        return self.op("Resize", x, "", *target, mode=mode), tuple(sizes.tolist())
+
     def finished(self):
         """Return the model, less the steps that led nowhere."""
         names = list(self.shapes)[1:]
@@ -122,7 +172,38 @@ class RandomNet(Net):
                 needed.update(node.input)
                 live.append(node)
         self.nodes = live[::-1]
-        return self.model(*outputs)
+        model = self.model(*outputs)
+        for move in self.choose([], [], [self.into_a_branch], [self.into_a_function] * 3):
+            start = self.rng.integers(len(model.graph.node))
+            part = slice(start, start + self.rng.integers(1, 6))
+            nodes = [
+                onnx.NodeProto.FromString(n.SerializeToString()) for n in model.graph.node[part]
+            ]
+            later = {name for node in model.graph.node[part.stop :] for name in node.input}
+            results = [name for n in nodes for name in n.output if name in {*later, *outputs}]
+            del model.graph.node[part], model.graph.value_info[:]
+            model.graph.node.insert(start, move(model, nodes, results))
+        return model
+
+    def into_a_function(self, model, nodes, results):
+        made = {"", *(name for node in nodes for name in node.output)}
+        taken = sorted({name for node in nodes for name in node.input} - made)
+        if not model.functions:
+            model.opset_import.add(domain="my", version=1)
+        name = f"f{len(model.functions)}"
+        model.functions.append(
+            helper.make_function("my", name, taken, results, nodes, model.opset_import)
+        )
+        return helper.make_node(name, taken, results, domain="my")
+
+    def into_a_branch(self, model, nodes, results):
+        for node in nodes:
+            for names in (node.input, node.output):
+                names[:] = [f"{name}_inside" if name in results else name for name in names]
+        infos = [self.info(f"{name}_inside", None) for name in results]
+        branch = helper.make_graph(nodes, "branch", [], infos)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), "flag"))
+        return helper.make_node("If", ["flag"], results, then_branch=branch, else_branch=branch)
 
 
 def random_model(seed, steps):
@@ -132,10 +213,18 @@ def random_model(seed, steps):
     return net.finished()
 
 
-@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(seed=st.integers(0, 2**32), steps=st.integers(2, 16), partial=st.booleans())
 def test_folding_keeps_the_outputs_and_reaches_a_fixed_point(seed, steps, partial):
     checked_fold(random_model(seed, steps), partial=partial)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("thousand", range(20))
+def test_twenty_thousand_random_graphs(thousand):
+    for seed in range(1000 * thousand, 1000 * (thousand + 1)):
+        print(seed)
+        checked_fold(random_model(seed, 2 + seed % 15), partial=seed % 2 == 1)
 
 
 def test_the_random_graphs_have_norms_that_fold_and_norms_that_stay():

@@ -80,8 +80,7 @@ def test_each_norm_that_stays_in_densenet_has_a_true_reason():
         node = nodes[kept.norm]
         while node.op_type != "Relu":
             node = readers[node.output[0]]
-        following = readers[node.output[0]]
-        assert repr((node if following.op_type == "Conv" else following).name) in after
+        assert repr(node.name) in after
 
 
 @pytest.mark.network

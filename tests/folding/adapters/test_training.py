@@ -26,7 +26,7 @@ def one_norm(*shape, **options):
     return net.model(net.norm(net.input("N", *shape), shape[0], epsilon=0.25))
 
 
-@pytest.mark.parametrize("opset", [9, 15, 18])
+@pytest.mark.parametrize("opset", [7, 9, 15, 18])
 @pytest.mark.parametrize("shape", [(3,), (3, 5), (3, 4, 5)])
 @pytest.mark.parametrize("eps", [None, 1e-3])
 def test_the_training_graph_matches_the_engine(opset, shape, eps):
@@ -46,6 +46,24 @@ def test_the_training_graph_matches_the_engine(opset, shape, eps):
     expected = numbn.batch_norm(x, stored[gamma], stored[beta], eps=eps or 0.25)
     np.testing.assert_allclose(y, expected, 0, 2e-6)
     np.testing.assert_allclose(estimates, [moments.mean, moments.var], 1e-6)
+
+
+def test_a_vector_is_a_batch_of_one_channel():
+    net = Net()
+    training, _ = graph.to_training(net.model(net.plain_norm(net.input("N"), [3], 1)))
+    onnx.checker.check_model(training, full_check=True)
+    results = run(training, {"x": np.float32([1, 5, 1, 5])})
+    assert [result.tolist() for result in results] == [[-2, 4, -2, 4], [3], [4]]
+
+
+def test_statistics_for_each_element_are_measured_for_each():
+    net = Net(7)
+    y = net.op("BatchNormalization", net.input("N", 2, 3), *np.ones((4, 2, 3)), spatial=0)
+    batch = {"x": (x := rng.standard_normal((16, 2, 3), np.float32))}
+    result = graph.recalibrate(net.model(y), [batch])
+    np.testing.assert_allclose(statistics(result), [[x.mean(0), x.var(0)]], 0, 1e-6)
+    expected = run(graph.to_training(net.model(y))[0], batch)[0]
+    np.testing.assert_allclose(run(result, batch)[0], expected, 0, 1e-5)
 
 
 def test_float16_models_give_float32_statistics():

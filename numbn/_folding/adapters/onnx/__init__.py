@@ -1,8 +1,14 @@
-"""The ONNX adapter."""
+"""The ONNX adapter.
 
-from .norms import stored_norms
-from .read import read
+model       A model whose large tensors lie apart, so that it is cheap to copy and edit.
+scope       One graph of it, be that the main one, a subgraph or a function, in the neutral view.
+read        The roles of a scope's nodes; `constants`, `shapes` and `resampling` help.
+write       The scope, as the rules have left it.
+folding     Those steps, for every scope.
+"""
+
+from .folding import fold
 from .recalibration import recalibrate
-from .write import Writer
+from .training import to_training
 
-__all__ = ["Writer", "files", "read", "recalibrate", "runtime", "samples", "stored_norms"]
+__all__ = ["files", "fold", "recalibrate", "runtime", "samples", "to_training"]

@@ -1,12 +1,21 @@
-"""The ONNX operators that exporters leave between a stored array and its layer."""
+"""Where an ONNX scope's constants come from: storage, the scope around it, shapes and types."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TypeAlias
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from ...algebra import Array, FoldError
-from ...rules import ELEMENTWISE, IDENTITY, Node, Recipe, cast, count, elementwise, stored
-from .protos import attribute, dtype_of
+from ...rules import MALFORMED, Constants, Node, Recipe, cast, count, stored
+from . import operators, shapes
+from .model import LARGE, Model
+from .protos import attribute, dtype_of, parts
+from .scope import CAPTURE, DEFAULT, INITIALIZER, Scope
+
+_Shortcut: TypeAlias = tuple[list[str], Recipe]
 
 _LITERALS = {
     "value_float": np.float32,
@@ -15,73 +24,129 @@ _LITERALS = {
     "value_ints": np.int64,
 }
 
+# The operators whose output's shape depends on what their later inputs hold.
+_SHAPING = re.compile(
+    r"Expand|Pad|Reduce\w+|Reshape|Resize|Slice|Split|(Uns|S)queeze|Tile|Upsample"
+)
+_ROUNDS = 4
 
-def operation(node: Node) -> Recipe | None:
+
+def constants_of(scope: Scope, outer: Constants) -> Constants:
+    """Find the constants of `scope`, and its shapes. `outer` has what it can capture.
+
+    Each helps to find the other: a fixed shape is a constant, and a constant can set a shape.
+    """
+    settings: dict[str, Array] = {}
+    for _ in range(_ROUNDS):
+        shapes.infer(scope, settings)
+        shortcuts = {node: found for node in scope.graph if (found := _shortcut(node, scope))}
+        constants = _constants(scope, shortcuts, outer)
+        if not (more := dict(_settings(scope, constants, settings))):
+            break
+        settings |= more
+    for node in shortcuts:  # when such a node goes, what computes its input must stay
+        scope.graph.uses.update(name for name in node.reads if name not in constants)
+    return constants
+
+
+def _settings(
+    scope: Scope, constants: Constants, known: dict[str, Array]
+) -> Iterator[tuple[str, Array]]:
+    shaping = (node for node in scope.graph if _SHAPING.fullmatch(str(node.op)))
+    for name in dict.fromkeys(name for node in shaping for name in node.reads[1:]):
+        if name in constants and name not in known:
+            with suppress(*MALFORMED):  # it is refused if a fold needs it
+                if (
+                    array := constants.get(name, "setting")
+                ).size < LARGE and array.dtype.kind in "if":
+                    yield name, array
+
+
+def _constants(scope: Scope, shortcuts: dict[Node, _Shortcut], outer: Constants) -> Constants:
+    def operands(node: Node) -> list[str]:
+        return shortcuts[node][0] if node in shortcuts else node.reads
+
+    def recipe(node: Node) -> Recipe | None:
+        if node in shortcuts:
+            return shortcuts[node][1]
+        if node.op == CAPTURE:
+            if node.name not in outer:
+                raise FoldError("is not constant")
+            return Recipe(lambda: outer.get(node.name, "source"))
+        return _recipe(node, scope.model)
+
+    return Constants(scope.graph, recipe, operands=operands, within=outer)
+
+
+def _shortcut(node: Node, scope: Scope) -> _Shortcut | None:
+    """Tell how to evaluate a node that needs only an input's type or shape, and from what else."""
+    match node.op, node.reads:
+        case "CastLike", [x, like] if like in scope.types:
+            to = scope.types[like]
+            return [x], Recipe(lambda x: cast(x, dtype_of(to)))
+        case "Size", [x] if (sizes := _sizes(x, scope)) and all(sizes) and count(sizes) < 2**63:
+            return [], Recipe(lambda: np.int64(count(sizes)))
+        case "Shape", _ if (sizes := _measured(node, scope)) and all(sizes):
+            return [], Recipe(lambda: np.array(sizes, np.int64))
+        case "Gather" | "Slice", [x, *settings] if source := scope.graph.values[x].producer:
+            if source.op == "Shape" and any(sizes := _measured(source, scope)):
+                return settings, Recipe(lambda *arrays: _picked(node, sizes, arrays))
+    return None
+
+
+def _sizes(name: str, scope: Scope) -> list[int]:
+    """Return the lengths of a value's axes, with 0 for each that is not sure."""
+    return [] if name in scope.unsure else [size or 0 for size in scope.graph.shape(name) or ()]
+
+
+def _measured(shape: Node, scope: Scope) -> list[int]:
+    if len(shape.reads) != 1 or any(e.ref_attr_name for e in shape.source.attribute):
+        return []
+    bounds = {entry.name: entry.i for entry in shape.source.attribute}
+    return _sizes(shape.reads[0], scope)[bounds.get("start") : bounds.get("end")]
+
+
+def _picked(node: Node, sizes: list[int], settings: tuple[Array, ...]) -> Array:
+    """Take some lengths from a shape of which others, such as the batch's, may be unknown."""
+    picker = operators.recipe(node.op, node.source)
+    assert picker is not None
+    picked: Array = picker.compute(np.array(sizes, np.int64), *settings)
+    if not picked.all():
+        raise FoldError("it depends on a size that is not fixed")
+    return picked
+
+
+def _recipe(node: Node, model: Model) -> Recipe | None:
     source = node.source
-
-    def axes(given: Array | None) -> tuple[int, ...] | None:  # an input from opset 13 on
-        listed = attribute(source, "axes") if given is None else given.ravel().tolist()
-        return tuple(listed) if listed else None
-
-    match node.op:
-        case "initializer":
-            return _stored(source)
-        case "input with a default":
-            raise FoldError("is also a graph input, which can override it")
-        case "Constant":
-            return _constant(source)
-        case "Identity":
-            return IDENTITY
-        case op if op in ELEMENTWISE:
-            return elementwise(op)
-        case "Cast":
-            return Recipe(lambda x: cast(x, dtype_of(attribute(source, "to"))))
-        case "CastLike":
-            return Recipe(lambda x, like: cast(x, like.dtype), lambda x, like: x.size)
-        case "ConstantOfShape":
-            return Recipe(lambda shape: np.broadcast_to(_filling(source), shape), count)
-        case "Expand":
-            return Recipe(
-                lambda x, shape: np.broadcast_to(x, _expanded(x, shape)),
-                lambda x, shape: count(_expanded(x, shape)),
-            )
-        case "Shape":
-            part = slice(attribute(source, "start"), attribute(source, "end"))
-            return Recipe(lambda x: np.array(x.shape[part], np.int64), lambda x: x.ndim)
-        case "Reshape":
-            return Recipe(
-                lambda x, shape: x.reshape([n or x.shape[i] for i, n in enumerate(shape)])
-            )
-        case "Squeeze":
-            return Recipe(lambda x, given=None: x.squeeze(axes(given)))
-        case "Unsqueeze":
-            return Recipe(lambda x, given=None: np.expand_dims(x, axes(given) or ()))
-        case "Transpose":
-            return Recipe(lambda x: x.transpose(attribute(source, "perm")))
-        case "Concat":
-            return Recipe(lambda *parts: np.concatenate(parts, attribute(source, "axis")))
-    return None
+    if node.op == INITIALIZER:
+        return _stored(source, model)
+    if node.op == DEFAULT:
+        raise FoldError("is also a graph input, which can override it. Freezing initializers helps")
+    if node.op == "ConstantOfShape":
+        tensor = attribute(source, "value")
+        filling = Recipe(np.float32) if tensor is None else _stored(tensor, model)
+        return Recipe(lambda shape: np.broadcast_to(filling.compute().reshape(()), shape), count)
+    if node.op == "Constant" and len(source.attribute) == 1:
+        value = attribute(source, name := source.attribute[0].name)
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return _stored(value, model)
+        return Recipe(lambda: np.array(value, _LITERALS[name])) if name in _LITERALS else None
+    return operators.recipe(node.op, source)
 
 
-def _stored(tensor: onnx.TensorProto) -> Recipe:
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+def _stored(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Model) -> Recipe:
+    if not model.has_data(tensor):
         raise FoldError("is in an external data file that was not loaded")
-    return stored(lambda: numpy_helper.to_array(tensor), count(tensor.dims))
+    if isinstance(tensor, onnx.TensorProto):
+        return stored(lambda: model.array(tensor), count(tensor.dims))
+    return Recipe(
+        lambda: _dense(*map(model.array, parts(tensor)), shape=tuple(tensor.dims)),
+        lambda: count(tensor.dims),
+    )
 
 
-def _constant(node: onnx.NodeProto) -> Recipe | None:
-    match node.attribute[:]:
-        case [entry] if entry.name == "value":
-            return _stored(entry.t)
-        case [entry] if entry.name in _LITERALS:
-            return Recipe(lambda: np.array(attribute(node, entry.name), _LITERALS[entry.name]))
-    return None
-
-
-def _filling(node: onnx.NodeProto) -> Array:
-    tensor = attribute(node, "value")
-    return np.zeros((), np.float32) if tensor is None else _stored(tensor).compute().reshape(())
-
-
-def _expanded(x: Array, shape: Array) -> tuple[int, ...]:
-    return np.broadcast_shapes(x.shape, tuple(shape))
+def _dense(values: Array, indices: Array, *, shape: tuple[int, ...]) -> Array:
+    """A sparse tensor gives each value's place as a flat index, or as a row of coordinates."""
+    array = np.zeros(shape, values.dtype)
+    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, shape)] = values
+    return array

@@ -1,27 +1,46 @@
 """Small questions about ONNX messages."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
 
 from ...algebra import FoldError
 
-OLDEST_OPSET = 9
+Message = TypeVar("Message", bound=Any)
+Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
+
+OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
-def opset(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
+def check(model: onnx.ModelProto) -> None:
+    """Refuse what cannot be read at all."""
+    if dtype_of(onnx.TensorProto.BFLOAT16).name != "bfloat16":
+        raise ImportError(f"onnx {onnx.__version__} misreads bfloat16: install onnx 1.19 or newer")
     if not model.HasField("graph") or not model.opset_import:
         raise FoldError("the model is corrupt: it has no graph, or names no opset")
-    if versions and versions[0] < OLDEST_OPSET:
+    if (opset := opsets(model).get("", OLDEST_OPSET)) < OLDEST_OPSET:
         raise FoldError(
-            f"the model has opset {versions[0]}, and numbn reads {OLDEST_OPSET} and newer: "
+            f"the model has opset {opset}, and numbn reads {OLDEST_OPSET} and newer: "
             "upgrade it with onnx.version_converter"
         )
-    return versions[0] if versions else OLDEST_OPSET
+
+
+def opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in reversed(owner.opset_import)}
+
+
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if entry.domain in _STANDARD_DOMAINS else entry.domain
+
+
+def copy_of(message: Message) -> Message:
+    """A message never gives back the memory of what was cleared from it. Its copy lacks that."""
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
 
 
 def lists_initializers_as_inputs(model: onnx.ModelProto) -> bool:
@@ -31,12 +50,18 @@ def lists_initializers_as_inputs(model: onnx.ModelProto) -> bool:
 
 def op_of(node: onnx.NodeProto) -> str:
     """Name the operator, so that one from another domain cannot pass for a standard one."""
-    return node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), "")
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     for entry in node.attribute:
         if entry.name == name:
+            if entry.ref_attr_name:
+                raise FoldError(f"the function's caller sets its {name}")
             return onnx.helper.get_attribute_value(entry)
     return default
 
@@ -64,22 +89,71 @@ def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
             yield from subgraphs(graph.node)
 
 
-def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Yield every dense tensor that the model stores."""
-    inner = [graph for f in (model.graph, *model.functions) for graph in subgraphs(f.node)]
-    for graph in (model.graph, *inner):
-        yield from graph.initializer
-    for body in (model.graph, *inner, *model.functions):
+def nodes_within(body: Body) -> Iterator[onnx.NodeProto]:
+    """Yield the nodes of `body` and of its subgraphs."""
+    for graph in (body, *subgraphs(body.node)):
+        yield from graph.node
+
+
+def training_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [g for info in model.training_info for g in (info.initialization, info.algorithm)]
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto | onnx.SparseTensorProto]:
+    """Yield every tensor that the model stores."""
+    entries = [entry for function in model.functions for entry in function.attribute_proto]
+    pending: list[Body] = [model.graph, *training_graphs(model), *model.functions]
+    for body in pending:
+        yield from initializers(body)
         for node in body.node:
-            for entry in node.attribute:
-                yield from [entry.t] if entry.HasField("t") else entry.tensors
+            entries += node.attribute
+            pending += bodies(node)
+    for entry in entries:
+        if entry.HasField("t") or entry.HasField("sparse_tensor"):
+            yield entry.t if entry.HasField("t") else entry.sparse_tensor
+        elif entry.type in (entry.TENSORS, entry.SPARSE_TENSORS):
+            yield from (*entry.tensors, *entry.sparse_tensors)
 
 
-def names_defined(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (value.name for value in graph.input)
-    yield from (tensor.name for tensor in graph.initializer)
-    yield from (sparse.values.name for sparse in graph.sparse_initializer)
-    yield from (name for node in graph.node for name in node.output)
+def dense_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return [tensor for tensor in tensors(model) if isinstance(tensor, onnx.TensorProto)]
+
+
+def parts(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> list[onnx.TensorProto]:
+    return [tensor] if isinstance(tensor, onnx.TensorProto) else [tensor.values, tensor.indices]
+
+
+def location(tensor: onnx.TensorProto) -> str | None:
+    """Name the file that holds the tensor's data, if one does."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return None
+    return {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+
+
+def point(tensor: onnx.TensorProto, **where: object) -> None:
+    """Say `where` the tensor's data is. With no arguments, it is in the tensor itself."""
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+    for key, value in where.items():
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def entry_name(entry: Any) -> str:
+    """Name an input, output or initializer. A function lists its own as bare names."""
+    if isinstance(entry, onnx.SparseTensorProto):
+        return entry.values.name
+    return entry if isinstance(entry, str | bytes) else entry.name  # type: ignore[return-value]
+
+
+def initializers(body: Body) -> list[onnx.TensorProto | onnx.SparseTensorProto]:
+    is_graph = isinstance(body, onnx.GraphProto)
+    return [*body.initializer, *body.sparse_initializer] if is_graph else []
+
+
+def names_defined(body: Body) -> Iterator[str]:
+    yield from map(entry_name, (*body.input, *initializers(body)))
+    yield from (name for node in body.node for name in node.output)
 
 
 def captures(graphs: Iterable[onnx.GraphProto]) -> Iterator[str]:
@@ -93,6 +167,6 @@ def captures(graphs: Iterable[onnx.GraphProto]) -> Iterator[str]:
 
 def drop(entries: Any, unwanted: Callable[[str], bool]) -> None:
     """Delete named entries of a repeated field, in one go and without copying the others."""
-    if count := sum(unwanted(entry.name) for entry in entries):
-        entries.sort(key=lambda entry: unwanted(entry.name))
+    if count := sum(unwanted(entry_name(entry)) for entry in entries):
+        entries.sort(key=lambda entry: unwanted(entry_name(entry)))
         del entries[-count:]

@@ -1,21 +1,17 @@
-"""From an ONNX model to the neutral view."""
+"""The role of each ONNX node."""
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
-import onnx
 
-from ...algebra import FoldError, Layout
+from ...algebra import Array, FoldError, Layout
 from ...rules import (
     ARITHMETIC,
     Clamp,
     Concat,
     Constants,
-    Graph,
     Identity,
-    Kept,
     Layer,
     Node,
     Norm,
@@ -24,82 +20,19 @@ from ...rules import (
     Reshape,
     Scaling,
     Shape,
+    Sum,
     from_end,
 )
-from . import protos, shapes
-from .constants import operation
+from . import resampling
 from .protos import attribute, optional_input
+from .scope import Scope
 
 
-def read(model: onnx.ModelProto, outputs: list[str]) -> Graph:
-    graph = connect(model)
-    for name in outputs:
-        graph.keep_output(name)
-    shapes.infer(model, graph)
-    reader = _Reader(graph)
-    for node in graph:
-        if node.writes and node.writes[0] not in reader.constants:
-            graph.classify(node, reader.read)
-    return graph
-
-
-def connect(model: onnx.ModelProto) -> Graph:
-    """Return the model's nodes and values, with no roles yet."""
-    protos.opset(model)
-    main = model.graph
-    stored = list(_initializers(model))
-    inputs = {info.name for info in main.input} - {node.name for node in stored}
-    graph = Graph([*stored, *map(_node, main.node)], inputs)
-
-    for source in main.node:
-        for name in protos.captures(protos.bodies(source)):
-            graph.values[name].pinned = "is used by a subgraph"
-    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
-    for name in (*(info.name for info in main.output), *protos.captures(training)):
-        graph.keep_output(name)
-
-    inner = list(protos.subgraphs(main.node))
-    graph.taken_names.update(name for g in inner + training for name in protos.names_defined(g))
-    graph.out_of_reach += _norms_inside(inner, "a subgraph")
-    for function in model.functions:
-        bodies = [function, *protos.subgraphs(function.node)]
-        graph.out_of_reach += _norms_inside(bodies, "a function, which onnx.inliner can inline")
-    return graph
-
-
-def _initializers(model: onnx.ModelProto) -> Iterator[Node]:
-    """Yield each initializer as a node, so that it is evaluated and removed like any constant."""
-    variables: set[str] = set()
-    if not protos.lists_initializers_as_inputs(model):
-        variables.update(info.name for info in model.graph.input)
-    for info in model.training_info:
-        variables.update(e.key for e in (*info.initialization_binding, *info.update_binding))
-    for tensor in model.graph.initializer:
-        op = "input with a default" if tensor.name in variables else "initializer"
-        yield Node(tensor.name, op, tensor, [], [tensor.name])
-    for sparse in model.graph.sparse_initializer:
-        yield Node(sparse.values.name, "sparse initializer", sparse, [], [sparse.values.name])
-
-
-def _node(source: onnx.NodeProto) -> Node:
-    op, writes = protos.op_of(source), list(filter(None, source.output))
-    return Node(
-        source.name or next(iter(writes), ""),
-        op,
-        source,
-        [*filter(None, source.input), *protos.captures(protos.bodies(source))],
-        writes,
-        reads_shapes_only=op in ("Shape", "Size"),
-    )
-
-
-def _norms_inside(
-    bodies: Iterable[onnx.GraphProto | onnx.FunctionProto], place: str
-) -> Iterator[Kept]:
-    for body in bodies:
-        for source in body.node:
-            if protos.op_of(source) == "BatchNormalization":
-                yield Kept(_node(source).name, f"it is inside {place}")
+def classify(scope: Scope, constants: Constants) -> None:
+    reader = _Reader(scope, constants)
+    for node in scope.graph:
+        if node.writes and node.writes[0] not in constants:
+            scope.graph.classify(node, reader.read)
 
 
 def eps_of(node: Node) -> float:
@@ -114,9 +47,8 @@ def is_training(node: Node) -> bool:
 class _Reader:
     """Finds the role of each node."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.constants = Constants(graph, operation)
+    def __init__(self, scope: Scope, constants: Constants) -> None:
+        self.graph, self.opset, self.constants = scope.graph, scope.opset, constants
 
     def read(self, node: Node) -> Reading | None:
         source, x = node.source, node.reads[:1]
@@ -131,7 +63,10 @@ class _Reader:
                 node.listed_as = "norm"
                 return Reading(self._norm(node), x, node.reads[1:])
             case op if op in ARITHMETIC:
-                return self.constants.arithmetic(node, ARITHMETIC[op])
+                return self.constants.arithmetic_or_sum(node, ARITHMETIC[op])
+            case "Sum" | "Mean":
+                weight = 1 if node.op == "Sum" else 1 / len(node.reads)
+                return Reading(Sum((weight,) * len(node.reads)), node.reads)
             case "Relu":
                 return Reading(Clamp(), x)
             case "Clip":
@@ -150,7 +85,8 @@ class _Reader:
             case "Transpose":
                 reverse = list(range(len(self.graph.shape(x[0]) or ())))[::-1]
                 return Reading(Rearrange.transpose(attribute(source, "perm", reverse)), x)
-        return None
+        role = resampling.read(node, self.graph, self.constants, self.opset)
+        return Reading(role, x) if role else None
 
     def _convolution(self, node: Node) -> Layer:
         source = node.source
@@ -197,7 +133,10 @@ class _Reader:
         if is_training(node):
             raise FoldError("it is in training mode")
         names = zip(node.reads[1:], ("gamma", "beta", "mean", "variance"), strict=True)
-        gamma, beta, mean, var = (self.constants.get(name, what) for name, what in names)
+        arrays = [self.constants.get(name, what) for name, what in names]
+        if not attribute(node.source, "spatial", 1):  # before opset 9
+            arrays = list(map(_by_channel, arrays))
+        gamma, beta, mean, var = arrays
         x = self.graph.values[node.reads[0]]
         x.shape = x.shape or self._shape_that_consumers_need(node.writes[0])
         norm = Norm(node.source, gamma, beta, mean, var, eps_of(node))
@@ -219,4 +158,14 @@ class _Reader:
         )
         if low != 0 or not high > 0:
             raise FoldError("it does not clip at zero from below")
+        if high < math.inf and self.opset < 8:
+            raise FoldError("its limit would differ by channel, which needs opset 8")
         return Clamp(high)
+
+
+def _by_channel(array: Array) -> Array:
+    """Shrink a parameter of shape (channels, *positions), if no position differs."""
+    rows = array.reshape(len(array), -1)
+    if (rows != rows[:, :1]).any():
+        raise FoldError("it has a statistic for each element (spatial=0), not for each channel")
+    return rows[:, 0]

@@ -1,9 +1,10 @@
 """Measuring the statistics of a model's norms again, on new data."""
 
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -13,22 +14,22 @@ from onnx import helper
 import numbn  # its names load on first use, so folding does not import Numba
 
 from ...algebra import Array, FoldError, rounded
-from ...rules import StoredNorm, write_training
+from ...rules import StoredNorm
 from . import files, protos
-from .norms import stored_norms
+from .model import Model
 from .runtime import Session, required_inputs
+from .training import stored_norms, to_training
 from .write import Writer
 
 # By the names of a mean and a variance. Norms that read the same two are one layer, used again.
 _Statistics: TypeAlias = dict[tuple[str, str], "numbn.Moments"]
 
 
-def recalibrate(
-    model: onnx.ModelProto, batches: Iterable[Mapping[str, ArrayLike]]
-) -> onnx.ModelProto:
+def recalibrate(source: onnx.ModelProto | Model, batches: Iterable[Mapping[str, ArrayLike]]) -> Any:
     if isinstance(batches, Mapping):
         raise TypeError("batches must be an iterable of mappings: put a single one in a list")
-    if any(map(onnx.external_data_helper.uses_external_data, protos.tensors(model))):
+    model = Model.of(source)
+    if not all(map(model.has_data, protos.tensors(model.proto))):
         raise FoldError("the model's external data was not loaded")
     pooled: _Statistics = {}
     for norm, moments in _measure(model, batches):
@@ -36,31 +37,29 @@ def recalibrate(
         pooled[key] = pooled[key].merge(moments) if key in pooled else moments
     if not pooled:
         raise FoldError("there is no data to recalibrate on")
-    return _with_statistics(model, pooled)
+    return _with_statistics(model, pooled).like(source)
 
 
 def _measure(
-    model: onnx.ModelProto, batches: Iterable[Mapping[str, ArrayLike]]
+    model: Model, batches: Iterable[Mapping[str, ArrayLike]]
 ) -> Iterator[tuple[StoredNorm, "numbn.Moments"]]:
     """Run the training graph, and yield what each norm sees of each batch."""
-    graph, norms = stored_norms(model)
-    training, estimates = write_training(graph, norms, model, Writer, None)
+    training, estimates = to_training(model, None)
+    graph, norms = training.proto.graph, [estimate.norm for estimate in estimates]
     if not estimates:
         raise FoldError("the model has no inference norm to recalibrate")
     outputs = []
     for estimate in estimates:
-        name = graph.fresh_name(f"{estimate.mean}/size")
-        training.graph.node.append(helper.make_node("Size", [estimate.norm.x], [name]))
-        training.graph.output.append(
-            helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [])
-        )
+        name = f"{estimate.mean}/size/{uuid.uuid4()}"
+        graph.node.append(helper.make_node("Size", [estimate.norm.x], [name]))
+        graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.INT64, []))
         outputs += [name, estimate.mean, estimate.var]
 
     with tempfile.TemporaryDirectory(prefix="numbn-") as folder:
         files.save(training, path := Path(folder, "training.onnx"))
         session = Session(path, "the model")
         for number, batch in enumerate(batches, 1):
-            if (inputs := _inputs(model, batch, number)) is None:
+            if (inputs := _inputs(model.proto, batch, number)) is None:
                 continue
             results = iter(session.run(inputs, outputs))
             for norm, size, mean, var in zip(norms, results, results, results, strict=True):
@@ -96,12 +95,13 @@ def _inputs(
     return inputs if any(array.size for array in inputs.values()) else None
 
 
-def _with_statistics(model: onnx.ModelProto, pooled: _Statistics) -> onnx.ModelProto:
+def _with_statistics(model: Model, pooled: _Statistics) -> Model:
     """Store each statistic under its old name, or under a new one if something else reads that."""
-    graph, norms = stored_norms(model)
+    scope, norms = stored_norms(model)
+    graph = scope.graph
     for norm in norms:
         graph.release([norm.mean, norm.var])
-    writer = Writer(graph, model)
+    writer = Writer(graph, scope)
 
     names: dict[tuple[str, str], list[str]] = {}
     claimed: set[str] = set()
@@ -115,7 +115,8 @@ def _with_statistics(model: onnx.ModelProto, pooled: _Statistics) -> onnx.ModelP
             name = old if producer.removed and old not in claimed else graph.fresh_name(old)
             claimed.add(name)
             dtype = norm.statistics_dtype or norm.parameter_dtype
-            writer.store(rounded(values, dtype, "statistic"), name)
+            shape = [size or -1 for size in graph.shape(old) or [None]]  # no vector, if spatial=0
+            writer.store(rounded(values, dtype, "statistic").reshape(shape), name)
             names[key].append(name)
 
     by_node = {norm.node: norm for norm in norms}

@@ -49,7 +49,7 @@ class Session:
 
 
 def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    stored = {tensor.name for tensor in model.graph.initializer}
+    stored = set(map(protos.entry_name, protos.initializers(model.graph)))
     return [info for info in model.graph.input if info.name not in stored]
 
 
@@ -58,7 +58,7 @@ def verify(model: onnx.ModelProto, original: Path, folded: Path) -> float:
     inputs = _random_inputs(model)
     before = Session(original, "the original model").run(inputs)
     after = Session(folded, "the folded model").run(inputs)
-    types = {tensor.data_type for tensor in protos.tensors(model) if math.prod(tensor.dims) > 1}
+    types = {protos.parts(t)[0].data_type for t in protos.tensors(model) if math.prod(t.dims) > 1}
     types.update(info.type.tensor_type.elem_type for info in model.graph.output)
     tolerance = max(_TOLERANCES.get(element_type, 0) for element_type in types)
 

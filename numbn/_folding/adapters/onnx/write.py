@@ -1,35 +1,48 @@
-"""From the neutral view to an ONNX model."""
+"""From the neutral view back to an ONNX graph."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from ...algebra import Array
 from ...rules import Graph, Layer, Node, Norm, TrainingWriter
 from . import protos
+from .model import Model
+from .scope import Scope
 
 
 class Writer(TrainingWriter):
-    """Edits a copy of the model, so that whatever numbn does not know stays in it."""
+    """Edits the scope's own message, so that whatever numbn does not know stays in it.
 
-    def __init__(self, graph: Graph, model: onnx.ModelProto) -> None:
-        super().__init__(graph, model)
-        self._opset = protos.opset(model)
-        self._model = onnx.ModelProto()
-        self._model.CopyFrom(model)
-        self._main = self._model.graph
-        del self._main.node[:]
+    A call in which a fold has changed something is written as the nodes that it stands for.
+    """
 
-        gone = {name for node in graph.nodes if node.removed for name in node.writes}
-        protos.drop(self._main.initializer, gone.__contains__)
-        if protos.lists_initializers_as_inputs(model):
-            protos.drop(self._main.input, gone.__contains__)
+    def __init__(self, graph: Graph, scope: Scope) -> None:
+        super().__init__(graph, scope)
+        self._scope, self._body, self._opset = scope, scope.body, scope.opset
+        self._lists_inputs = protos.lists_initializers_as_inputs(scope.model.proto)
+        changed = scope.edited | {node for node in graph.nodes if node.rewritten or node.removed}
+        self._opened = {scope.calls[node] for node in changed & scope.calls.keys()}
+        self._written: set[Node] = set()
+        if self._opened and scope.functions:
+            scope.functions.import_opsets()
+
+        del self._body.node[:]
+        if isinstance(body := self._body, onnx.GraphProto):
+            gone = {name for node in graph.nodes if node.removed for name in node.writes}
+            protos.drop(body.initializer, gone.__contains__)
+            protos.drop(body.sparse_initializer, gone.__contains__)
+            if self._lists_inputs and scope.is_main:
+                protos.drop(body.input, gone.__contains__)
 
     def copy(self, node: Node) -> None:
-        if isinstance(source := node.source, onnx.NodeProto):
+        if (call := self._scope.calls.get(node)) and call not in self._opened:
+            node = call
+        if isinstance(source := node.source, onnx.NodeProto) and node not in self._written:
+            self._written.add(node)
             rename = self.graph.final_name
             self.like(source, map(rename, source.input), map(rename, source.output))
 
@@ -51,7 +64,8 @@ class Writer(TrainingWriter):
     def norm(self, norm: Norm, x: str, y: str) -> None:
         arrays = {"gamma": norm.gamma, "beta": norm.beta, "mean": norm.mean, "var": norm.var}
         parameters = [self.constant(array, f"{y}/{name}") for name, array in arrays.items()]
-        self.like(norm.source, [x, *parameters], [y])
+        written = self.like(norm.source, [x, *parameters], [y])
+        protos.drop(written.attribute, lambda name: name == "spatial")  # they are by channel now
 
     def constant(self, array: Array, wish: str) -> str:
         name = self.graph.fresh_name(wish)
@@ -59,11 +73,14 @@ class Writer(TrainingWriter):
         return name
 
     def store(self, array: Array, name: str) -> None:
-        tensor = self._main.initializer.add()
-        tensor.CopyFrom(numpy_helper.from_array(array, name))
-        if protos.lists_initializers_as_inputs(self._model):
-            info = helper.make_tensor_value_info(name, tensor.data_type, array.shape)
-            self._main.input.append(info)
+        tensor = self._scope.model.tensor(array, name)
+        if not self._scope.is_main:  # a function has no initializers, nor has an old subgraph
+            self._add("Constant", [], name, value=tensor)
+            return
+        main = self._scope.model.proto.graph
+        main.initializer.append(tensor)
+        if self._lists_inputs:
+            main.input.append(helper.make_tensor_value_info(name, tensor.data_type, array.shape))
 
     def apply(self, op: str, inputs: list[str], y: str, dtype: np.dtype[Any]) -> None:
         self._add(op.capitalize(), inputs, y)
@@ -86,21 +103,22 @@ class Writer(TrainingWriter):
 
     def expose(self, name: str, dtype: np.dtype[Any]) -> None:
         element_type = helper.np_dtype_to_tensor_dtype(dtype)
-        self._main.output.append(helper.make_tensor_value_info(name, element_type, [None]))
+        info = helper.make_tensor_value_info(name, element_type, [None])
+        self._scope.model.proto.graph.output.append(info)
 
-    def finish(self) -> onnx.ModelProto:
-        defined = set(protos.names_defined(self._main))
-        protos.drop(self._main.value_info, lambda n: n in self.graph.values and n not in defined)
-        return self._model
+    def finish(self) -> Model:
+        defined = set(protos.names_defined(self._body))
+        protos.drop(self._body.value_info, lambda n: n in self.graph.values and n not in defined)
+        return self._scope.model
 
     def like(
         self, source: onnx.NodeProto, inputs: Iterable[str], outputs: Iterable[str]
     ) -> onnx.NodeProto:
-        node = self._main.node.add()
+        node = self._body.node.add()
         node.CopyFrom(source)
         node.input[:], node.output[:] = inputs, outputs
         return node
 
     def _add(self, op: str, inputs: list[str], y: str, **attributes: Any) -> None:
         name = self.graph.fresh_name(f"{y}/{op}")
-        self._main.node.append(helper.make_node(op, inputs, [y], name, **attributes))
+        self._body.node.append(helper.make_node(op, inputs, [y], name, **attributes))
