@@ -5,7 +5,7 @@ from .._common import require
 require("torch", extra="torch", purpose="numbn.torch")
 
 from ._convert import convert  # noqa: E402
-from ._folding import fold, load_folded  # noqa: E402
+from ._folding import fold, fold_in_place, load_folded, plan  # noqa: E402
 from ._functional import batch_norm  # noqa: E402
 from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm  # noqa: E402
 
@@ -17,5 +17,7 @@ __all__ = [
     "batch_norm",
     "convert",
     "fold",
+    "fold_in_place",
     "load_folded",
+    "plan",
 ]

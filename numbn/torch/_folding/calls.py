@@ -3,11 +3,13 @@
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from .modules import function_of
+from ..._folding.algebra import FoldError
+from .modules import PAD_MODES, POOLS, function_of
 
 _CONV: tuple[str, ...] = ("weight", "bias", "stride", "padding", "dilation", "groups")
 _DECONV = ("weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -15,17 +17,24 @@ CONVOLUTIONS = {f"conv{n}d": _CONV for n in (1, 2, 3)}
 CONVOLUTIONS |= {f"conv_transpose{n}d": _DECONV for n in (1, 2, 3)}
 RESHAPES_AS = ("reshape_as", "view_as")  # of their second argument, they read the shape alone
 RESHAPES = ("flatten", "unflatten", "reshape", "view", "squeeze", "unsqueeze", *RESHAPES_AS)
+LAYERS = (*CONVOLUTIONS, "linear")
 ARITHMETIC = ("add", "sub", "mul", "div")
+SUMS = {"add": 1, "add_": 1, "sub": -1, "sub_": -1}  # with the sign of the second term
+REDUCTIONS = ("mean", "sum", "amax")
+_POOL = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
 
 # The arguments after the first, which is called "input" here.
 _SIGNATURES: dict[str, tuple[str, ...]] = {
     **CONVOLUTIONS,
-    **dict.fromkeys(ARITHMETIC, ("other",)),
-    **dict.fromkeys((*RESHAPES, "clone", "contiguous", "permute"), ()),
+    **dict.fromkeys((*ARITHMETIC, *SUMS), ("other",)),
+    **dict.fromkeys(REDUCTIONS, ("dim",)),
+    **{name: _POOL if name.startswith("avg") else () for name in POOLS},
+    **dict.fromkeys((*RESHAPES, "clone", "contiguous", "permute", "interpolate"), ()),
     "linear": ("weight", "bias"),
     "batch_norm": ("running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
     "dropout": ("p", "training"),
     "cat": ("dim",),
+    "pad": ("pad", "mode", "value"),
     "transpose": ("dim0", "dim1"),
 }
 # What frozen norms do to their arrays. None draws a random number or changes an argument.
@@ -37,6 +46,7 @@ _FUNCTIONS = {
     if callable(getattr(owner, name, None))
     and (owner, name) not in ((torch, "batch_norm"), (torch, "dropout"))  # other signatures
 } | {operator.truediv: "div", torch.concat: "cat"}
+_FUNCTIONS |= {getattr(functional, f"dropout{n}d"): "dropout" for n in (1, 2, 3)}
 
 
 class Call(NamedTuple):
@@ -57,6 +67,9 @@ def call_of(node: fx.Node, model: nn.Module) -> Call | None:
     else:
         arguments = {name: getattr(module, name, None) for name in (*names, "padding_mode")}
         arguments |= zip(("input", "output_size"), node.args, strict=False)
+        for kind, mode in PAD_MODES.items():
+            if isinstance(module, kind):
+                arguments |= {"pad": module.padding, "mode": mode}
     arguments |= {"input" if key == "tensors" else key: v for key, v in node.kwargs.items()}
     return Call(function, arguments, module) if "input" in arguments else None
 
@@ -67,8 +80,20 @@ def is_pure(node: fx.Node) -> bool:
 
 def reads_shapes_only(node: fx.Node) -> bool:
     if node.target is getattr:
-        return node.args[1] in ("shape", "ndim", "dtype", "device")
-    return node.op == "call_method" and node.target in ("size", "dim", "numel")
+        return node.args[1] in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")
+    return node.op == "call_method" and node.target in ("size", "dim", "numel", "__len__")
+
+
+def names_in(arguments: Any) -> list[str]:
+    names: list[str] = []
+    fx.map_arg(arguments, lambda node: names.append(node.name))
+    return names
+
+
+def fixed(settings: Any) -> list[int]:
+    if names_in(settings):
+        raise FoldError("its settings are not constant")
+    return [int(number) for number in np.ravel(settings)]
 
 
 def _name(node: fx.Node) -> str | None:

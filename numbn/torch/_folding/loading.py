@@ -3,6 +3,7 @@
 import math
 import os
 from collections import defaultdict
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -12,7 +13,8 @@ from torch.nn.modules.conv import _ConvNd
 from ..._folding.algebra import FoldError, about, check_same_taps_everywhere
 from ..._folding.algebra.tensors import to_tensor
 from ..._folding.checkpoints import FoldedPair, read_folded
-from .modules import check_loaded, copied, function_of, geometry_of, is_norm, tensors_of, why_sealed
+from .modules import check_loaded, copied, geometry_of, is_norm, tensors_of
+from .remains import REMAINS, Parts, dissect, take_out
 
 Model = TypeVar("Model", bound=nn.Module)
 State = dict[str, torch.Tensor]
@@ -21,10 +23,17 @@ State = dict[str, torch.Tensor]
 def load_folded(model: Model, path: str | os.PathLike[str]) -> Model:
     """Fit `model` to the weights file that `numbn fold` wrote at `path`, load it, and return it.
 
-    Layers gain the biases that the fold gave them, and removed norms become `nn.Identity`. A norm
-    with a forward of its own or with hooks stays, and no longer normalizes in evaluation mode.
-    Loading is strict. If the file does not fit, `numbn.fold.FoldError` is raised and the model is
-    as it was.
+    Layers gain the biases that the fold gave them. A removed norm becomes what else it did, such
+    as its activation, or `nn.Identity`. One with hooks, or with a forward that cannot be traced or
+    has optional tensors, stays, with values that pass its input on in evaluation mode. So does
+    every norm of a file that was written with `--keep-norms`. A layer with a forward of its own
+    must use its weight and bias as they are. Of a nested checkpoint, the state dict that was folded
+    is loaded.
+
+    Loading is strict. `numbn.fold.FoldError` is raised, and the model is as it was, if keys or
+    shapes do not fit, if the fold took another eps, kind or number of groups than the model has, if
+    it moved a shift into a layer whose padding or stride forbids that, or if it changed one side of
+    a tie.
     """
     check_loaded(model)
     arrays, record = read_folded(path)
@@ -68,9 +77,12 @@ def _load(model: nn.Module, state: State, pairs: list[FoldedPair]) -> None:
             if name not in modules:
                 raise FoldError(f"its fold involves {name!r}, but the model has no such module")
         layer, norm = modules[layer_name], modules[norm_name]
+        parts = None
+        with suppress(FoldError):
+            parts = dissect(norm) if is_norm(norm) else None
         with about(f"{layer_name!r} and {norm_name!r}"):
             _check_layer(layer, pair)
-            _check_norm(norm, pair)
+            _check_norm(norm, parts, pair)
             if others := set(names[id(norm)]) - folded_norms:
                 raise FoldError(f"the norm is also {min(others)!r}, which was not folded")
 
@@ -78,8 +90,8 @@ def _load(model: nn.Module, state: State, pairs: list[FoldedPair]) -> None:
             weight = layer.get_parameter("weight")
             size = layer.out_channels if isinstance(layer, _ConvNd) else len(weight)
             layer.bias = nn.Parameter(weight.new_zeros(size), weight.requires_grad)
-        if pair.norm_removed and function_of(norm) and not why_sealed(norm):
-            model.set_submodule(norm_name, nn.Identity().train(norm.training))
+        if pair.norm_removed and parts:
+            take_out(norm, parts)
         elif pair.norm_removed:
             state |= {f"{norm_name}.{key}": t for key, t in _neutral(norm, pair.eps).items()}
 
@@ -112,10 +124,10 @@ def _check_layer(layer: nn.Module, pair: FoldedPair) -> None:
         check_same_taps_everywhere(kind, layer.kernel_size, **geometry)
 
 
-def _check_norm(norm: nn.Module, pair: FoldedPair) -> None:
-    if not is_norm(norm) and not (pair.norm_removed and isinstance(norm, nn.Identity)):
+def _check_norm(norm: nn.Module, parts: Parts | None, pair: FoldedPair) -> None:
+    if not is_norm(norm) and not (pair.norm_removed and isinstance(norm, REMAINS)):
         raise FoldError(f"a {type(norm).__name__} is no batch norm")
-    eps = getattr(norm, "eps", pair.eps)
+    eps = parts.eps if parts else getattr(norm, "eps", pair.eps)
     if not math.isclose(eps, pair.eps, rel_tol=1e-6):
         raise FoldError(f"the norm's eps is {eps}, but the fold took {pair.eps}")
 

@@ -1,21 +1,35 @@
 """What a module is known to compute, and copies of modules and of their tensors."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules import padding as pads
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import tree_leaves
 
-from ..._folding.algebra import FoldError
+from ..._folding.algebra import Array, FoldError
+from ..._folding.algebra.tensors import to_tensor
 from .._modules import Norm
 
 T = TypeVar("T")
 
+POOLS = {
+    f"{kind}_pool{n}d": getattr(nn, f"{kind.title().replace('_', '')}Pool{n}d")
+    for kind in ("avg", "max", "adaptive_avg", "adaptive_max")
+    for n in (1, 2, 3)
+}
+PAD_MODES: dict[type[nn.Module], str] = {
+    pads._ConstantPadNd: "constant",
+    pads._ReflectionPadNd: "reflect",
+    pads._ReplicationPadNd: "replicate",
+    pads._CircularPadNd: "circular",
+}
 # The function that each class computes, whose arguments are the module's attributes.
 _FUNCTIONS: dict[type[nn.Module], str] = {
     nn.Conv1d: "conv1d",
@@ -35,6 +49,9 @@ _FUNCTIONS: dict[type[nn.Module], str] = {
     nn.Identity: "clone",
     nn.Flatten: "flatten",
     nn.Unflatten: "unflatten",
+    nn.Upsample: "interpolate",
+    **dict.fromkeys(PAD_MODES, "pad"),
+    **{kind: function for function, kind in POOLS.items()},
 }
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -54,9 +71,13 @@ def function_of(module: nn.Module) -> str | None:
     return None
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+
+
 def why_sealed(module: nn.Module) -> str:
     """Say why `module` must be called as it is, to follow "it". Empty if it need not be."""
-    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+    if is_compiled(module):
         return "is compiled, so fold before compiling"
     if is_parametrized(module):
         return "is parametrized, so call remove_parametrizations first"
@@ -90,6 +111,21 @@ def tensors_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
+def tensor_like(
+    array: Array, old: torch.Tensor | None, device: torch.device, *, trained: bool | None
+) -> torch.Tensor:
+    """Return `array` in the memory order of `old`, as a parameter unless `trained` is None."""
+    tensor = to_tensor(array).to(device)
+    if old is not None and old.shape == tensor.shape:
+        tensor = torch.empty_like(old, dtype=tensor.dtype).copy_(tensor)
+    return tensor if trained is None else nn.Parameter(tensor, trained)
+
+
+def same_random_numbers(model: nn.Module) -> Any:
+    """Return a context that puts the random number generators back as it found them."""
+    return torch.random.fork_rng({t.device for _, t in tensors_of(model) if t.is_cuda})
+
+
 def check_loaded(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -98,6 +134,13 @@ def check_loaded(model: nn.Module) -> None:
             raise FoldError(f"{name!r} is lazy and has no values yet: run the model once")
         if tensor.is_meta:
             raise FoldError(f"{name!r} is on the meta device: move the model to a real one")
+
+
+def check_fits(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"the example inputs do not fit the model's forward: {error}") from None
 
 
 def copied(original: T) -> T:

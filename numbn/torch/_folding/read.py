@@ -1,6 +1,6 @@
 """From a trace to the neutral view of `numbn.graph`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, cast
@@ -27,12 +27,26 @@ from ..._folding.rules import (
     Reshape,
     Role,
     Scaling,
+    Sum,
     Transparent,
     from_end,
 )
-from .calls import ARITHMETIC, CONVOLUTIONS, RESHAPES, RESHAPES_AS, Call, call_of, reads_shapes_only
+from .calls import (
+    ARITHMETIC,
+    CONVOLUTIONS,
+    LAYERS,
+    RESHAPES,
+    RESHAPES_AS,
+    SUMS,
+    Call,
+    call_of,
+    fixed,
+    names_in,
+    reads_shapes_only,
+)
 from .modules import geometry_of, is_norm, tensors_of
-from .tracing import Trace
+from .resampling import resample_of
+from .running import Trace
 
 _GEOMETRY = ("padding", "output_padding", "stride", "dilation", "output_size")
 
@@ -42,7 +56,9 @@ def read(trace: Trace) -> Graph:
     graph = Graph([_node(n, trace) for n in trace.graph.nodes if n.op != "placeholder"], inputs)
     for source, seen in trace.run.tensors.items():
         graph.values[source.name].shape = seen.shape
-    for name in _names_in(trace.graph.output_node().args):
+    for source in trace.run.outliving:
+        graph.values[source.name].pinned = "is kept after the call, by the model or by a hook"
+    for name in names_in(trace.graph.output_node().args):
         graph.keep_output(name)
 
     reader = _Reader(graph, trace)
@@ -62,9 +78,9 @@ def _node(source: fx.Node, trace: Trace) -> Node:
         op = getattr(source.target, "__name__", str(source.target))
         # A layer or a norm that is a call of a function goes by the module that makes the call.
         scope = trace.scopes.get(source, "")
-        is_own_work = op in (*CONVOLUTIONS, "linear", "batch_norm")
+        is_own_work = op in (*LAYERS, "batch_norm")
         name = scope if scope and (is_own_work or is_norm(trace.model.get_submodule(scope))) else ""
-    reads = _names_in((source.args, source.kwargs))
+    reads = names_in((source.args, source.kwargs))
     node = Node(name or source.name, op, source, reads, [source.name])
     node.reads_shapes_only = reads_shapes_only(source)
     # A constant stays among the reads, or a fold that uses it up would remove it.
@@ -75,12 +91,6 @@ def _node(source: fx.Node, trace: Trace) -> Node:
     ):
         node.reads, node.after = reads[:1], reads[1:]
     return node
-
-
-def _names_in(arguments: Any) -> list[str]:
-    names: list[str] = []
-    fx.map_arg(arguments, lambda node: names.append(node.name))
-    return names
 
 
 def _pin_across_changes_in_place(graph: Graph, trace: Trace) -> None:
@@ -131,10 +141,12 @@ class _Reader:
             if node.listed_as:
                 raise FoldError("it has a forward of its own")
             return None
+        if call.function in SUMS and (reading := self._sum(source, call)):
+            return reading
         if call.function in ARITHMETIC:
             return self._arithmetic(node, call)
 
-        inputs = _names_in(call.arguments["input"])
+        inputs = names_in(call.arguments["input"])
         # A norm of a constant is how some layers standardize their weights.
         if call.function == "batch_norm" and not any(name in self.constants for name in inputs):
             node.listed_as = "norm"
@@ -143,7 +155,7 @@ class _Reader:
         if not isinstance(role, Layer):
             self._check_keeps_type(source, call.arguments["input"])
         arrays = ("weight", "bias", "running_mean", "running_var")
-        return Reading(role, inputs, _names_in([call.arguments.get(name) for name in arrays]))
+        return Reading(role, inputs, names_in([call.arguments.get(name) for name in arrays]))
 
     def _role(self, source: fx.Node, call: Call) -> Role | None:
         given = call.arguments
@@ -152,7 +164,7 @@ class _Reader:
             case "linear":
                 return self._layer(call, Layout.of("pytorch", "affine"))
             case function if function in CONVOLUTIONS:
-                return self._convolution(call)
+                return self._convolution(source, call)
             case "batch_norm":
                 return self._norm(source, call)
             case "dropout" if given.get("training", True):
@@ -162,16 +174,23 @@ class _Reader:
             case function if function in RESHAPES:
                 return Reshape()
             case "cat" if isinstance(given["input"], list | tuple):
-                (axis,) = _fixed([given.get("dim", given.get("axis", 0))])
+                (axis,) = fixed([given.get("dim", given.get("axis", 0))])
                 return Concat(from_end(axis, shape))
             case "permute":
                 order: Any = given.get("dims", source.args[1:])
-                return Rearrange.transpose(_fixed(order))
+                return Rearrange.transpose(fixed(order))
             case "transpose" if shape:
-                order, (a, b) = list(range(len(shape))), _fixed([given["dim0"], given["dim1"]])
+                order, (a, b) = list(range(len(shape))), fixed([given["dim0"], given["dim1"]])
                 order[a], order[b] = order[b], order[a]
                 return Rearrange.transpose(order)
-        return None
+        if (x := self.run.tensors.get(given["input"])) is None:
+            return None
+        return resample_of(call, x.shape, shape, self._may_vary(source, call, ["padding"]))
+
+    def _may_vary(self, source: fx.Node, call: Call, names: Iterable[str]) -> bool:
+        """Tell whether any of these settings may follow from the size of the input."""
+        settings = [call.arguments[name] for name in names if name in call.arguments]
+        return bool(settings if source in self.run.unsettled else names_in(settings))
 
     def _layer(self, call: Call, layout: Layout) -> Layer:
         weight, bias = self._array(call, "weight"), self._array(call, "bias")
@@ -180,14 +199,14 @@ class _Reader:
         axis = 1 - weight.ndim
         return Layer(weight, bias, layout, weight.dtype, axis, axis)
 
-    def _convolution(self, call: Call) -> Layer:
+    def _convolution(self, source: fx.Node, call: Call) -> Layer:
         given = call.arguments
         kind = "deconv" if "transpose" in call.function else "conv"
-        (groups,) = _fixed([given.get("groups", 1)])
+        (groups,) = fixed([given.get("groups", 1)])
         layer = self._layer(call, Layout.of("pytorch", kind, groups=groups))
 
-        if _names_in([given.get(name) for name in _GEOMETRY]) or given.get("output_size"):
-            # They follow from the input's size, so assume the worst.
+        if self._may_vary(source, call, _GEOMETRY) or given.get("output_size"):
+            # On other inputs they may be anything, so assume the worst.
             return replace(layer, geometry={"padding": 1 if kind == "conv" else -1})
         return replace(layer, geometry=geometry_of(given, kind, layer.weight.ndim - 2))
 
@@ -197,7 +216,7 @@ class _Reader:
         if call.arguments.get("training"):
             raise FoldError("it is in training mode, until you call model.eval()")
         eps = call.arguments.get("eps", 1e-5)
-        if _names_in(eps):
+        if names_in(eps):
             raise FoldError("its eps is not constant")
         names = "weight", "bias", "running_mean", "running_var"
         gamma, beta, mean, var = (self._array(call, name) for name in names)
@@ -207,6 +226,15 @@ class _Reader:
         shape = self.run.tensors[source].shape
         norm = Norm(source, gamma, beta, mean, var, float(eps))
         return Scaling.of_norm(norm, from_end(1, shape), shape)
+
+    def _sum(self, source: fx.Node, call: Call) -> Reading | None:
+        terms = [call.arguments.get(name) for name in ("input", "other")]
+        alpha = call.arguments.get("alpha", 1)
+        are_values = all(x in self.run.tensors and x.name not in self.constants for x in terms)
+        if not are_values or names_in(alpha) or len(source.args) > 2:
+            return None
+        self._check_keeps_type(source, terms)
+        return Reading(Sum((1, SUMS[call.function] * alpha)), names_in(terms))
 
     def _arithmetic(self, node: Node, call: Call) -> Reading | None:
         op = cast(Arithmetic, call.function)
@@ -256,9 +284,3 @@ class _Reader:
         if (tensor := self.run.constants.get(node.source)) is None:
             return None
         return Recipe(lambda *_: to_array(tensor), lambda *_: 0)  # the run has computed it
-
-
-def _fixed(settings: Any) -> list[int]:
-    if _names_in(settings):
-        raise FoldError("its settings are not constant")
-    return [int(number) for number in np.ravel(settings)]

@@ -9,17 +9,19 @@ import operator
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
 from ..._folding.algebra import FoldError
-from .modules import copied, function_of, tensors_of, why_sealed
-from .running import Observer, agree
+from .._modules import Norm
+from .modules import check_fits, copied, function_of, same_random_numbers, why_sealed
+from .running import Observer, Trace, agree
 
 # Augmented assignment changes a tensor in place, and makes a new number. torch.fx would record
 # both as the latter, and lose the change that other names for the tensor see.
@@ -31,19 +33,9 @@ _ASSIGNMENTS = {
 }
 _RESERVED = {"graph", "code", "meta"}  # attributes of a GraphModule
 _ADVICE = (
-    "Fold the submodules that can be traced, as in `model.body, _ = fold(model.body, x)`. Or name "
-    "the pairs yourself: run `numbn plan` and `numbn fold` on the weights file, and load the "
-    "result with `numbn.torch.load_folded`"
+    "These need no trace: `numbn.torch.fold_in_place`, and for a weights file, `numbn.torch.plan` "
+    "with `numbn fold` and `numbn.torch.load_folded`"
 )
-
-
-@dataclass(frozen=True)
-class Trace:
-    model: nn.Module  # a copy of the user's
-    graph: fx.Graph
-    scopes: dict[fx.Node, str]  # the module whose forward made each node
-    sealed: dict[str, str]  # why the trace does not enter these modules, to follow "which"
-    run: Observer
 
 
 def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
@@ -54,13 +46,10 @@ def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
             f"the model cannot be traced, as torch.fx needs the name {min(taken)!r} for itself: "
             "fold nn.Sequential(model), or rename that attribute"
         )
-    try:
-        inspect.signature(model.forward).bind(*inputs)
-    except TypeError as error:
-        raise TypeError(f"the example inputs do not fit the model's forward: {error}") from None
+    check_fits(model, *inputs)
 
     fresh, tracer = copied(model), _Tracer(inputs)
-    with _same_random_numbers(model):
+    with same_random_numbers(model):
         # What the trace draws is not given back, so that a draw frozen into it shows below.
         with _refusing("torch.fx stops"):
             graph = tracer.trace(copied(model))
@@ -70,13 +59,14 @@ def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
                 setattr(fresh, node.target, getattr(tracer.root, node.target))
 
         reference = copied(model)
-        run = _checked_run(reference, Observer(fresh, graph), inputs)
+        observer = _checked_run(reference, Observer(fresh, graph), inputs)
+        run = observer.seen
         if any(node.op == "get_attr" and node.target in constants for node in run.changed):
             raise _untraceable("it changes in place a tensor that it makes without an input")
         # A second call shows what the first cannot: state that the model carries from call to
         # call, and a value left over from the user's own run on the example.
         with suppress(_ModelError):
-            _checked_run(reference, Observer(run.module, graph), _nudged(inputs))
+            _checked_run(reference, Observer(observer.module, graph), _nudged(inputs))
 
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _ASSIGNMENTS:
@@ -91,7 +81,7 @@ class _ModelError(FoldError):
 
 
 def _checked_run(model: nn.Module, run: Observer, inputs: tuple[Any, ...]) -> Observer:
-    with _same_random_numbers(model):
+    with same_random_numbers(model):
         try:
             expected = model(*copied(inputs))
         except Exception as error:
@@ -113,7 +103,15 @@ def _nudged(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
-class _Proxy(fx.Proxy):
+def skip_input_checks(model: nn.Module) -> None:
+    """Let a subclass of a norm call `super().forward` on a stand-in, which has no sizes."""
+    for module in model.modules():
+        if isinstance(module, _BatchNorm):
+            for check in ("_check_input_dim", "_check_non_zero_input_channels"):
+                vars(module)[check] = lambda x: None
+
+
+class Proxy(fx.Proxy):
     def _assign(self, function: Callable[..., Any], other: Any) -> Any:
         return self.tracer.create_proxy("call_function", function, (self, other), {})
 
@@ -144,10 +142,7 @@ class _Tracer(fx.Tracer):
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         """Trace the call that the example makes, with the other arguments at their defaults."""
-        for module in self.root.modules():
-            if isinstance(module, _BatchNorm):  # so that a subclass may call super().forward
-                vars(module)["_check_input_dim"] = lambda x: None
-
+        skip_input_checks(self.root)
         parameters = inspect.signature(self.root.forward).parameters.values()
         names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][: len(self._inputs)]
         names += [f"input_{index}" for index in range(len(names), len(self._inputs))]
@@ -160,18 +155,31 @@ class _Tracer(fx.Tracer):
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         self.scopes[node] = self._path
-        return _Proxy(node, self)
+        return Proxy(node, self)
+
+    def create_arg(self, a: Any) -> Any:
+        """Record how a container is made, where torch.fx would leave a plain dict or list."""
+        kind = type(a)
+        if is_dataclass(kind):
+            args, kwargs = (), {f.name: getattr(a, f.name) for f in fields(a) if f.init}
+        elif isinstance(a, dict | list) and _is_made_from_its_items(a):
+            args, kwargs = (_plain(a),), {}
+        else:
+            return super().create_arg(a)
+        node = self.create_proxy("call_function", kind, args, kwargs).node
+        node.meta["is_wrapped"] = True  # unpickling traces again, and must see one call
+        return node
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         path = self.path_of_module(m)
         if reason := why_sealed(m):
             self.sealed[path] = reason
-        elif not function_of(m) and not self.is_leaf_module(m, path):
+        elif _does_more(m, args, kwargs) or not (function_of(m) or self.is_leaf_module(m, path)):
             last, outer, self._path = self._last_node(), self._path, path
             try:
                 return m.forward(*args, **kwargs)
             except Exception as error:
-                self.sealed[path] = f"cannot be traced ({_gist(error)})"
+                self.sealed[path] = f"cannot be traced ({gist(error)})"
                 self._erase_after(last)
             finally:
                 self._path = outer
@@ -188,9 +196,24 @@ class _Tracer(fx.Tracer):
                 self.graph.erase_node(node)
 
 
-def _same_random_numbers(model: nn.Module) -> Any:
-    """Return a context that puts the random number generators back as it found them."""
-    return torch.random.fork_rng({t.device for _, t in tensors_of(model) if t.is_cuda})
+def _does_more(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Tell whether a call of numbn's norm has an activation, a residual or a mask."""
+    return isinstance(module, Norm) and bool(
+        getattr(module, "activation", None) or len(args) + len(kwargs) > 1
+    )
+
+
+def _plain(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _is_made_from_its_items(container: Any) -> bool:
+    if type(container) in (dict, list, immutable_dict, immutable_list):
+        return False
+    try:
+        return len(type(container)(_plain(container))) == len(container)
+    except Exception:  # the constructor is the user's
+        return False
 
 
 @contextmanager
@@ -198,7 +221,7 @@ def _refusing(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # it comes from the user's code
-        raise _untraceable(f"{what}{_place(error)}: {_gist(error)}") from error
+        raise _untraceable(f"{what}{_place(error)}: {gist(error)}") from error
 
 
 def _untraceable(reason: str) -> FoldError:
@@ -214,5 +237,5 @@ def _place(error: Exception) -> str:
     return ""
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     return str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__

@@ -15,7 +15,8 @@ from ..._folding.algebra import Array
 from ..._folding.algebra.tensors import to_tensor
 from ..._folding.rules import Graph, Layer, Node, Norm, Reshape, writing
 from .calls import call_of
-from .tracing import Trace
+from .modules import tensor_like
+from .running import Trace
 
 _ATTRIBUTE_READERS = ("call_module", "get_attr")
 
@@ -112,12 +113,8 @@ class Writer(writing.Writer):
         self._values[y] = self._out.create_node(source.op, target, (self._values[x], *rest), named)
 
     def _tensor(self, name: str, array: Array, old: Any, weight: Any) -> torch.Tensor:
-        tensor = to_tensor(array).to(self._device)
-        if old is not None and old.shape == tensor.shape:
-            tensor = torch.empty_like(old, dtype=tensor.dtype).copy_(tensor)  # in its memory order
-        if name.startswith("running"):
-            return tensor
-        return nn.Parameter(tensor, any(t.requires_grad for t in (old, weight) if t is not None))
+        trained = any(t.requires_grad for t in (old, weight) if t is not None)
+        return tensor_like(array, old, self._device, trained=None if "running" in name else trained)
 
     def _store(self, wish: str, value: Any) -> str:
         path = wish

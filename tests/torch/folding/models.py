@@ -71,6 +71,20 @@ class ResNet18(nn.Module):
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
 
 
+class RunningNorms(torch.overrides.TorchFunctionMode):
+    """Counts the norms that run: PyTorch's function, and the roots of frozen ones."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func in (functional.batch_norm, torch.Tensor.rsqrt)
+        return func(*args, **kwargs or {})
+
+
+def norms_of(model):
+    return {name: m for name, m in model.named_modules() if "running_var" in m._buffers}
+
+
 def noise(*shape, seed=0):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
 
