@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .._folding.algebra import KINDS
-from .._folding.checkpoints import VERSION, PlanLike, Report, fold_file, to_json
+from .._folding.checkpoints import VERSION, PlanLike, Report, fold_file, tidied, to_json
 from .._folding.checkpoints.formats import format_of
 from . import options
 from .terminal import Progress, count, print_table, printable
@@ -67,10 +67,10 @@ def _plan(arguments: argparse.Namespace) -> PlanLike:
 def _pair(text: str) -> dict[str, Any]:
     parts = text.split(":")
     pair: dict[str, Any] = dict(zip(("layer", "norm", "kind", "groups"), parts, strict=False))
-    groups = pair.get("groups", "1")
+    groups = tidied(pair.get("groups", "1"))
     if not 2 <= len(parts) <= 4 or not all(parts):
         problem = f"expected {_PAIR}"
-    elif pair.get("kind", "conv") not in KINDS:
+    elif tidied(pair.get("kind", "conv")) not in KINDS:
         problem = f"KIND must be one of {', '.join(KINDS)}"
     elif not groups.isdecimal() or int(groups) < 1:
         problem = "GROUPS must be a whole number from 1 up"

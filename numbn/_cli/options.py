@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .._folding.checkpoints import MISSING, is_eps
+from .._folding.checkpoints import MISSING, is_eps, tidied
 from .._folding.checkpoints.naming import FRAMEWORKS
 
 _USUAL_EPS = "usually 1e-5, but 2e-5 in Chainer and 1e-3 in Keras"
@@ -25,10 +25,14 @@ def add_norm_settings(parser: argparse._ActionsContainer) -> None:
     """Add the options that say what a weights file does not."""
     parser.add_argument("--eps", type=_eps, help=f"the norms' eps: {_USUAL_EPS}")
     parser.add_argument(
-        "--framework", choices=FRAMEWORKS, help="whose names and layouts (default: by the names)"
+        "--framework",
+        type=tidied,
+        choices=FRAMEWORKS,
+        help="whose names and layouts (default: by the names)",
     )
     parser.add_argument(
         "--missing",
+        type=tidied,
         choices=MISSING,
         help="what Keras norms with three arrays lack: gamma (scale=False) or beta (center=False)",
     )

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import Self
 
+_WIDEST_COLUMN = 100  # a longer cell juts out, and the other rows are not padded to match it
+
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing."""
@@ -21,7 +23,10 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     if len(cells) == 1:
         return
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [
+        max(len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN)
+        for column in zip(*cells, strict=True)
+    ]
     print(title)
     for row in cells:
         print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())

@@ -12,15 +12,16 @@ from ..processes import run_python
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.link", "os.truncate"}
 
 
-def stopped_at_each_step(folder, code, signal):
+def stopped_at_each_step(folder, code, signal, imports=""):
     """Run `code` in copies of `folder`, and return them. Copy n got `signal` before change n.
 
     The run in the last copy reached its end. `code` may call `main`, which is the command.
+    `imports` runs once, before them all.
     """
     if not hasattr(os, "fork"):
         pytest.skip("needs fork")
     call = f"_run_all({str(folder)!r}, {code!r}, {int(signal)})"
-    run_python(f"from {__name__} import _run_all; {call}")
+    run_python(f"{imports}\nfrom {__name__} import _run_all; {call}")
     return sorted(folder.parent.glob(f"{folder.name}-step*"))
 
 

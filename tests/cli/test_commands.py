@@ -97,7 +97,7 @@ def test_only_force_overwrites_and_never_the_input(numbn, command, model):
         (FOLD + " --pair a:b", 1, "pair 2 (a:b): it matches nothing"),
         (FOLD + " --pair conv1:final", 1, "claimed twice"),
         (FOLD + " --framework flax", 1, "found no batch norm"),
-        ("fold model.keras -o out.keras", 1, "model.keras: unknown format"),
+        ("fold model.tflite -o out.tflite", 1, "model.tflite: unknown format"),
         ("plan model.onnx", 1, "graphs, which need no plan"),
         (FOLD.replace("model", "absent"), 1, "absent.npz: No such file"),
         (FOLD.replace("out.npz", "absent/out.npz"), 1, "no such folder"),

@@ -2,7 +2,7 @@
 
 from .files import file, fold_file, read_folded
 from .mappings import weights
-from .plan import MISSING, VERSION, PlanLike, is_eps
+from .plan import MISSING, VERSION, PlanLike, is_eps, tidied
 from .report import FoldedPair, Report, to_json
 from .suggestions import suggest
 
@@ -19,6 +19,7 @@ __all__ = [
     "naming",
     "read_folded",
     "suggest",
+    "tidied",
     "to_json",
     "weights",
 ]

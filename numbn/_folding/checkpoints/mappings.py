@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
-from numpy.typing import ArrayLike
 
 from ..algebra import (
     Array,
@@ -19,50 +19,57 @@ from ..algebra import (
     rounded,
     scale_into_next,
 )
-from .formats import Edit
+from .formats import Edit, Entry, Source, Variables
 from .kinds import Clues, stated_layout
 from .matching import Match, match_pairs
-from .naming import Arrays, NormKeys, as_arrays, renumbering, take_inventory
+from .naming import LayerKeys, NormKeys, renumbering, take_inventory
 from .plan import ASK_FOR_MISSING, Pair, Pairing, PlanLike, read_plan
 from .report import FoldedPair, Report
 
 
 def weights(
-    mapping: Mapping[str, ArrayLike], plan: PlanLike, *, keep_norms: bool = False
-) -> tuple[dict[str, Array], Report]:
-    """Fold the pairs that `plan` states, and return the new arrays and a report.
+    mapping: Mapping[Any, Any], plan: PlanLike, *, keep_norms: bool = False
+) -> tuple[Any, Report]:
+    """Fold the pairs that `plan` states, and return the new weights and a report.
 
-    `mapping` is flat, like a PyTorch state dict, and is not changed. `plan` is the path of a plan
-    file, or its contents. The folded norms' arrays go and each of their layers gets a bias, unless
-    `keep_norms` is set: then the keys stay exactly as they are, and the norms no longer scale.
+    `plan` is the path of a plan file, or its contents. The folded norms' arrays go and each of
+    their layers gets a bias, unless `keep_norms` is set: then the keys stay exactly as they are,
+    and the norms no longer scale.
+
+    `mapping` is not changed. A flat one, like a PyTorch state dict, comes back as a dict of NumPy
+    arrays. One that is nested or has tuple keys, like Flax's variables, comes back in its own form,
+    with Flax's classes and boxes: new arrays are NumPy's, the other leaves are the same objects,
+    and a mapping that the fold leaves empty goes. A plan names its layers by their keys, joined by
+    slashes.
 
     >>> state = {"fc.weight": [[3.0]], "bn.running_mean": [1.0], "bn.running_var": [4.0]}
     >>> plan = {"version": 1, "pairs": [{"layer": "fc", "norm": "bn", "eps": 0}]}
     >>> weights(state, plan)[0]
     {'fc.weight': array([[1.5]]), 'fc.bias': array([-0.5])}
     """
-    arrays = as_arrays(mapping)
-    edit, report = fold_by_plan(arrays, {}, read_plan(plan), keep_norms, lambda _: None)
-    return edit.apply(arrays), report
+    variables = Variables(mapping)
+    edit, report = fold_by_plan(variables, read_plan(plan), keep_norms, lambda _: None)
+    return variables.edited(edit), report
 
 
 def fold_by_plan(
-    arrays: Arrays,
-    labels: Mapping[str, str],
+    source: Source,
     plan: Pairing,
     keep_norms: bool,
     progress: Callable[[str], None],
 ) -> tuple[Edit, Report]:
     """Return the edit that folds all the pairs of `plan`, or refuse if one cannot be folded."""
-    inventory = take_inventory(arrays, labels, plan.framework)
+    inventory = take_inventory(source.outlines, source.labels, plan.framework)
     matches = match_pairs(plan.pairs, inventory)
-    folder = _Folder(arrays, inventory.framework, keep_norms)
+    folder = _Folder(source, inventory.framework, keep_norms)
     folded = []
     for number, match in enumerate(matches, start=1):
         progress(f"folding pair {number} of {len(matches)}")
         with about(match.title):
             folded.append(folder.fold(match))
-    folder.edit.moved = renumbering(inventory, {pair.norm for pair in folded if pair.norm_removed})
+    if inventory.framework == "keras":
+        removed = {pair.norm for pair in folded if pair.norm_removed}
+        folder.edit.moved = renumbering(source.outlines, source.labels, removed)
 
     done = {pair.norm for pair in folded}
     kept = {name: "no pair names it" for name in inventory.norms if name not in done}
@@ -72,31 +79,33 @@ def fold_by_plan(
 class _Folder:
     """Collects the edit, pair by pair."""
 
-    def __init__(self, arrays: Arrays, framework: str, keep_norms: bool) -> None:
+    def __init__(self, source: Source, framework: str, keep_norms: bool) -> None:
         self.edit = Edit()
-        self._arrays = arrays
+        self._source = source
         self._framework = framework
         self._keep_norms = keep_norms
-        self._ties = _find_ties(arrays)
 
     def fold(self, match: Match) -> FoldedPair:
         pair, layer, norm = match.pair, match.layer, _settled(match.norm, match.pair.missing)
-        weight, bias = as_floats(self._arrays[layer.weight], "weight"), self._arrays.get(layer.bias)
+        outlines, load = self._source.outlines, self._source.load
+        weight = as_floats(load(layer.weight), "weight")
+        bias = load(layer.bias) if layer.bias in outlines else None
         if unknown := layer.unknown + norm.unknown:
             raise FoldError(f"the array {unknown[0]!r} plays an unknown part, so no fold is safe")
-        gamma, beta = (self._arrays[key] if key else None for key in (norm.gamma, norm.beta))
-        mean, var = self._arrays[norm.mean], self._arrays[norm.var]
+        gamma, beta = (load(key) if key else None for key in (norm.gamma, norm.beta))
+        mean, var = load(norm.mean), load(norm.var)
         layout = stated_layout(pair, Clues(self._framework, layer, weight, mean))
         scale_shift = ScaleShift.from_batch_norm(gamma, beta, mean, var, eps=pair.eps)
 
         # The shift goes into the bias, unless the plan or the lack of one keeps it in the norm.
         stays = pair.direction == "scale" or (self._keep_norms and bias is None)
-        new_weight, new_bias, shift = _fold(weight, bias, scale_shift, layout, pair, stays)
+        fold = partial(_fold, bias=bias, norm=scale_shift, layout=layout, pair=pair, stays=stays)
+        new_weight, new_bias, shift = fold(weight)
         self._change(layer.weight, new_weight)
-        if new_bias is not None and bias is None:
-            self.edit.added[layer.weight] = layer.bias, new_bias
-        elif new_bias is not None:
-            self._change(layer.bias, new_bias)
+        if not self._source.fits_in_memory:  # so fold it again when its turn comes to be written
+            self.edit.changed[layer.weight] = lambda: fold(load(layer.weight))[0]
+        if new_bias is not None:
+            self._set_bias(layer, new_bias)
         if stays or self._keep_norms:
             self._reduce_to_shift(norm, shift, pair.eps)
         else:
@@ -114,6 +123,12 @@ class _Folder:
             norm_removed=norm.mean in self.edit.removed,
         )
 
+    def _set_bias(self, layer: LayerKeys, bias: Array) -> None:
+        if layer.bias in self._source.outlines:
+            self._change(layer.bias, bias)
+        else:
+            self.edit.added[layer.weight] = Entry(layer.bias, layer.weight, lambda: bias)
+
     def _reduce_to_shift(self, norm: NormKeys, shift: Array, eps: float) -> None:
         """Make `norm` compute x + shift. If it has no beta, its mean holds the shift."""
         if eps >= 1:
@@ -122,15 +137,13 @@ class _Folder:
         values = {norm.gamma: 1, norm.beta: shift, norm.mean: mean, norm.var: 1 - eps}
         for key, value in values.items():
             if key:
-                old = as_floats(self._arrays[key], f"array {key!r}")
+                old = as_floats(self._source.load(key), f"array {key!r}")
                 self._change(key, rounded(np.full(old.shape, value, float), old.dtype, "shift"))
 
     def _change(self, key: str, array: Array) -> None:
-        if key in self._ties:
-            raise FoldError(
-                f"{key!r} is tied to {self._ties[key]!r}: changing one would change the other"
-            )
-        self.edit.changed[key] = array
+        if twin := self._source.ties.get(key):
+            raise FoldError(f"{key!r} is tied to {twin!r}: changing one would change the other")
+        self.edit.changed[key] = lambda: array
 
 
 def _fold(
@@ -171,16 +184,3 @@ def _settled(norm: NormKeys, missing: str | None) -> NormKeys:
     if missing == "beta":
         return replace(norm, gamma=norm.gamma_or_beta)
     raise FoldError(ASK_FOR_MISSING)
-
-
-def _find_ties(arrays: Arrays) -> dict[str, str]:
-    """Return, for each array whose memory overlaps that of another, the key of one such other."""
-    spans = sorted((*byte_bounds(array), key) for key, array in arrays.items() if array.size)
-    ties = {}
-    reach, reacher = 0, ""
-    for start, end, key in spans:
-        if start < reach:
-            ties[key], ties[reacher] = reacher, key
-        if end > reach:
-            reach, reacher = end, key
-    return ties

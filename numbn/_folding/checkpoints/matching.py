@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Generic, NamedTuple, TypeVar
 
 from ..algebra import FoldError, about
@@ -38,13 +39,16 @@ class Directory(Generic[_M]):
         return name in self.modules or name in self._by_alias
 
     def __getitem__(self, name: str) -> _M:
+        name = name if name in self else name.strip()
         if name not in self:
             hint = did_you_mean(name, [*self.modules, *self._by_alias])
             raise FoldError(f"it matches nothing: there is no {self._noun} {name!r}{hint}")
         first, *others = self._candidates(name)
         if others:
+            owners = [module.name for module in (first, *others) if module.label == name]
+            hint = f". It is the own name of {owners[0]!r}" if len(owners) == 1 else ""
             raise FoldError(
-                f"{name!r} could be {first.name!r} or {others[0].name!r}: use the full name"
+                f"{name!r} could be {first.name!r} or {others[0].name!r}: use the full name{hint}"
             )
         return first
 
@@ -83,10 +87,11 @@ def _expand(
     pair: Pair, layers: Directory[LayerKeys], norms: Directory[NormKeys]
 ) -> list[tuple[str, str]]:
     """Return the names that a pattern stands for: full names if any match, or else aliases."""
-    pattern = re.compile("(.*)".join(map(re.escape, pair.layer.split("*"))), re.DOTALL)
-    first, *rest = pair.norm.split("*")
     aliases = [alias for layer in layers.modules.values() for alias in layer.aliases]
-    for candidates in (layers.modules, aliases):
+    spellings = (pair.layer, pair.norm), (pair.layer.strip(), pair.norm.strip())
+    for (layer_like, norm_like), candidates in product(spellings, (layers.modules, aliases)):
+        pattern = re.compile("(.*)".join(map(re.escape, layer_like.split("*"))), re.DOTALL)
+        first, *rest = norm_like.split("*")
         names = []
         for match in filter(None, map(pattern.fullmatch, candidates)):
             norm = first + "".join(a + b for a, b in zip(match.groups(), rest, strict=True))

@@ -12,6 +12,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ..algebra import FLATTEN_ORDERS, KINDS, FoldError, Padding, PerAxis, about
 from .naming import FRAMEWORKS
 
@@ -62,9 +64,18 @@ def read_plan(plan: PlanLike) -> Pairing:
         return _parse(_load(Path(plan)))
 
 
-def check_settings(**settings: Any) -> None:
-    """Check fields that are about to go into a plan."""
-    _checked(settings, _PLAN_FIELDS, required=("eps",))
+def checked_settings(**settings: Any) -> dict[str, Any]:
+    """Check fields that are about to go into a plan, and return those that are not None."""
+    return _checked(settings, _PLAN_FIELDS, required=("eps",))
+
+
+def tidied(value: Any, depth: int = 2) -> Any:
+    """Read a value as its writer meant it: " PyTorch" as "pytorch", and 2.0 as 2."""
+    if isinstance(value, str):
+        return value.strip().lower()
+    if isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    return [tidied(item, depth - 1) for item in value] if depth and _is_list(value) else value
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -112,6 +123,7 @@ _TEXT: _Rule = (lambda value: isinstance(value, str)), "text in quotes"
 _PER_AXIS: _Rule = _is_per_axis, "a whole number, or a list with one per kernel axis"
 _FOR_THE_READER: _Rule = (lambda _: True), "anything"
 
+_AS_WRITTEN = ("layer", "norm", "pairs")
 _SHARED_FIELDS: dict[str, _Rule] = {
     "eps": (is_eps, "a number that is not negative, such as 1e-5"),
     "missing": _one_of(*MISSING),
@@ -163,7 +175,7 @@ def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse(document: Any) -> Pairing:
-    version = document.get("version") if isinstance(document, Mapping) else None
+    version = tidied(document.get("version")) if isinstance(document, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise FoldError(f"the plan has version {version}, which needs a newer numbn")
     with about("the plan"):
@@ -200,13 +212,19 @@ def _checked(entry: Any, rules: dict[str, _Rule], required: tuple[str, ...]) -> 
     """Return the fields of a JSON object, if they follow `rules`. A null counts as left out."""
     if not isinstance(entry, Mapping):
         raise FoldError(f"expected fields in braces, got {reprlib.repr(entry)}")
-    for name, value in entry.items():
-        if name not in rules:
-            raise FoldError(f"unknown field {name!r}{did_you_mean(str(name), rules)}")
+    fields = {}
+    for written, value in entry.items():
+        if (name := tidied(str(written))) not in rules:
+            raise FoldError(f"unknown field {written!r}{did_you_mean(name, rules)}")
+        if value is None:
+            continue
+        if name in fields:
+            raise FoldError(f"the field {name!r} is there twice")
+        fields[name] = value if name in _AS_WRITTEN else tidied(value)
         is_valid, wanted = rules[name]
-        if value is not None and not is_valid(value):
+        if not is_valid(fields[name]):
             raise FoldError(f"the field {name!r} must be {wanted}, got {reprlib.repr(value)}")
     for name in required:
-        if entry.get(name) is None:
+        if name not in fields:
             raise FoldError(f"the field {name!r} is missing")
-    return {name: value for name, value in entry.items() if value is not None}
+    return fields

@@ -2,20 +2,22 @@
 
 import os
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numpy.typing import ArrayLike
-
-from .formats import read_unfolded
+from .formats import Variables, opened_unfolded
 from .kinds import Clues
 from .matching import Directory
-from .naming import NAMING_RULES, Arrays, Inventory, NormKeys, as_arrays, split_last, take_inventory
-from .plan import ASK_FOR_MISSING, VERSION, check_settings
+from .naming import NAMING_RULES, Arrays, Inventory, NormKeys, split_last, take_inventory
+from .plan import ASK_FOR_MISSING, VERSION, checked_settings
 
 _IMAGE_CHANNELS = 3
+_ABRIDGED = reprlib.Repr()  # for names in a note that many norms repeat
+_ABRIDGED.maxstring = 120
 _NOTES = [
     "These pairs are guesses from names and shapes. Check each against the model's code.",
     "A pair is right only if the layer's output goes straight into the norm, and nowhere else.",
@@ -26,7 +28,7 @@ _NOTES = [
 
 
 def suggest(
-    source: Mapping[str, ArrayLike] | str | os.PathLike[str],
+    source: Mapping[Any, Any] | str | os.PathLike[str],
     *,
     eps: float,
     framework: str | None = None,
@@ -36,15 +38,18 @@ def suggest(
 
     Its "pairs" are those that names and widths speak for. Pairs with a reason for doubt are under
     "unsure", and the other norms under "unpaired". `missing` is "gamma" or "beta", whichever the
-    Keras norms with three arrays lack. This is `numbn plan`.
+    Keras norms with three arrays lack. A mapping may be nested, as in `weights`. Of a file, only
+    names and shapes are used. This is `numbn plan`.
     """
-    check_settings(eps=eps, framework=framework, missing=missing)
-    if isinstance(source, Mapping):
-        arrays, labels = as_arrays(source), {}
-    else:
-        checkpoint = read_unfolded(Path(source))
-        arrays, labels = checkpoint.arrays, checkpoint.labels
-    inventory = take_inventory(arrays, labels, framework)
+    settings = checked_settings(eps=eps, framework=framework, missing=missing)
+    framework, missing = settings.get("framework"), settings.get("missing")
+    with (
+        nullcontext(Variables(source))
+        if isinstance(source, Mapping)
+        else opened_unfolded(Path(source))
+    ) as weights:
+        arrays = weights.outlines
+        inventory = take_inventory(arrays, weights.labels, framework)
     guesses, reasons = _guess(inventory, arrays)
 
     layers, norms = Directory(inventory.layers, "layer"), Directory(inventory.norms, "norm")
@@ -126,9 +131,10 @@ def _guess(
         found = [guess for guess in found if claims[guess.clues.layer] == 1]
         # One misfit shows that the names do not mean what the rule takes them to, in any pair.
         if misfit := next((g for g in found if not g.clues.feeds_norm(g.kind, g.groups)), None):
+            norm_name, layer_name = map(_ABRIDGED.repr, (misfit.norm.name, misfit.clues.layer.name))
             reason = (
-                f"names mislead here: {misfit.norm.name!r} does not fit the outputs of "
-                f"{misfit.clues.layer.name!r}. Is it a pre-activation net, or a deconv?"
+                f"names mislead here: {norm_name} does not fit the outputs of {layer_name}. "
+                "Is it a pre-activation net, or a deconv?"
             )
             reasons |= {guess.norm: reason for guess in found}
             continue

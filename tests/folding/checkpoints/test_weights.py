@@ -199,7 +199,7 @@ REFUSALS = {
     ),
     "found no batch norm": (fold.weights(PAIR, plan("conv:bn"))[0], "conv:bn"),
     "state the framework": (PAIR | KERAS, "conv:bn"),
-    "flatten the weights": ({"params": {"conv": {}}}, "conv:bn"),
+    "two entries have the path 'a/b'": (PAIR | {"a/b": 1, "a": {"b": 2}}, "conv:bn"),
 }
 
 

@@ -5,6 +5,7 @@ HDF5, which does not recover from a full disk, never writes to one.
 """
 
 import io
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +15,34 @@ from ...._common import named, require
 from ...algebra import Array, FoldError
 from .checkpoint import RECORD, Checkpoint
 from .edit import Edit
+from .source import outline
+
+_LOSSLESS_FILTERS = {1, 2, 3, 4, 32000}  # deflate, shuffle, Fletcher-32, szip and LZF
 
 
 class Hdf5(Checkpoint):
     name = "HDF5"
     suffixes = (".h5", ".hdf5")
 
-    def _read(self, path: Path) -> None:
+    def _open(self, resources: ExitStack) -> None:
         self._h5py = require("h5py", extra="h5", purpose="reading .h5 files")
-        self._image = io.BytesIO(path.read_bytes())
-        with self._h5py.File(self._image, "r") as file:
-            if "layer_names" in file.attrs or "model_weights" in list(file):
-                raise FoldError("this is Keras 2's layout: save it as .weights.h5 with Keras 3")
-            datasets = self._datasets(file)
-            self._check_size(sum(dataset.nbytes for dataset in datasets.values()), len(datasets))
-            loaded: dict[Any, Array] = {}  # by object, so that two links share one array
-            for key, dataset in datasets.items():
-                if dataset.id not in loaded:
-                    loaded[dataset.id] = _load(dataset)
-                self.arrays[key] = loaded[dataset.id]
-            indices = (dataset.attrs.get("index", -1) for dataset in datasets.values())
-            self._last_index = max((i for i in indices if isinstance(i, np.integer)), default=-1)
-            if RECORD in file.attrs:
-                self.record = str(file.attrs[RECORD])
+        stream = resources.enter_context(self.path.open("rb"))  # given a path, HDF5 locks it
+        file = self._file = resources.enter_context(self._h5py.File(stream, "r"))
+        if "model_config" in file.attrs:
+            raise FoldError("this is a whole Keras model, which `numbn fold` takes with no plan")
+        if "layer_names" in file.attrs or "model_weights" in list(file):
+            raise FoldError("this is Keras 2's layout: save it as .weights.h5 with Keras 3")
+        datasets = self._datasets(file)
+        self._check_size(sum(dataset.nbytes for dataset in datasets.values()), len(datasets))
+        first_links: dict[Any, str] = {}
+        for key, dataset in datasets.items():
+            self.outlines[key] = outline(dataset.shape)
+            if (first := first_links.setdefault(dataset.id, key)) != key:
+                self.ties[key], self.ties[first] = first, key
+        indices = (dataset.attrs.get("index", -1) for dataset in datasets.values())
+        self._last_index = max((i for i in indices if isinstance(i, np.integer)), default=-1)
+        if RECORD in file.attrs:
+            self.record = str(file.attrs[RECORD])
 
     def _datasets(self, file: Any) -> dict[str, Any]:
         """Return the datasets of numbers, note the labels, and refuse what points elsewhere."""
@@ -52,8 +58,10 @@ class Hdf5(Checkpoint):
             if isinstance(item, self._h5py.Group):
                 if (first := groups.setdefault(item.id, name)) != name:
                     raise FoldError(f"{name!r} is tied to {first!r}: they are one group")
-                if name.endswith("/vars") and isinstance(label := item.attrs.get("name"), str):
-                    self.labels[name.removesuffix("/vars")] = label
+                path, _, last = name.rpartition("/")
+                if last == "vars":  # early Keras 3 stores no names
+                    label = item.attrs.get("name")
+                    self.labels[path] = label if isinstance(label, str) else path.split("/")[-1]
             elif isinstance(item, self._h5py.Dataset):
                 if item.external or item.is_virtual:
                     raise FoldError(f"{name!r} keeps its data in another file, which is never read")
@@ -61,12 +69,22 @@ class Hdf5(Checkpoint):
                     datasets[name] = item
         return datasets
 
-    def write(self, path: Path, edit: Edit, record: str) -> None:
-        with self._h5py.File(self._image, "r+") as file:
-            for key, array in edit.changed.items():
-                file[key][...] = array.view(file[key].dtype)
-            for number, (weight, (key, array)) in enumerate(edit.added.items(), start=1):
-                file[key] = array.view(file[weight].dtype)
+    def _load(self, key: str) -> Array:
+        dataset = self._file[key]
+        array = np.asarray(dataset[()])
+        # HDF5 has no bfloat16. Keras stores two opaque bytes, and names the type in an attribute.
+        if array.dtype == "V2" and dataset.attrs.get("dtype") == "bfloat16":
+            return array.view(named("bfloat16"))
+        return array
+
+    def _write(self, path: Path, edit: Edit, record: str) -> None:
+        image = io.BytesIO(self.path.read_bytes())
+        with self._h5py.File(image, "r+") as file:
+            for key, make in edit.changed.items():
+                self._overwrite(file, key, make().view(file[key].dtype))
+            for number, bias in enumerate(edit.added.values(), start=1):
+                key, weight = bias.key, bias.origin
+                file[key] = bias.array(self.load).view(file[weight].dtype)
                 file[key].attrs.update(file[weight].attrs)  # nnabla's need_grad, Keras's dtype
                 if "index" in file[key].attrs:  # nnabla's order of creation
                     file[key].attrs["index"] = self._last_index + number
@@ -76,16 +94,21 @@ class Hdf5(Checkpoint):
                 file.move(old, new)
             file.attrs[RECORD] = record
         # `write_bytes` makes a view of its own, which a failed write's traceback would keep alive.
-        with self._image.getbuffer() as data, path.open("wb") as stream:
+        with image.getbuffer() as data, path.open("wb") as stream:
             stream.write(data)
 
-
-def _load(dataset: Any) -> Array:
-    array = np.asarray(dataset[()])
-    # HDF5 has no bfloat16. Keras stores two opaque bytes, and names the type in an attribute.
-    if array.dtype == "V2" and dataset.attrs.get("dtype") == "bfloat16":
-        return array.view(named("bfloat16"))
-    return array
+    def _overwrite(self, file: Any, key: str, array: Array) -> None:
+        """Keep the dataset's filters and type, unless they might round the new numbers."""
+        dataset = file[key]
+        settings = dataset.id.get_create_plist()
+        filters = {settings.get_filter(index)[0] for index in range(settings.get_nfilters())}
+        is_usual_type = dataset.id.get_type() == self._h5py.h5t.py_create(array.dtype)
+        if is_usual_type and filters <= _LOSSLESS_FILTERS:
+            dataset[...] = array
+        else:
+            del file[key]
+            file[key] = array
+            file[key].attrs.update(dataset.attrs)
 
 
 def _remove(file: Any, key: str) -> None:

@@ -2,8 +2,8 @@
 
 from .couples import NAMING_RULES
 from .frameworks import FRAMEWORKS, take_inventory
-from .keras import renumbering
-from .modules import Arrays, Inventory, LayerKeys, ModuleKeys, NormKeys, as_arrays, split_last
+from .modules import Arrays, Inventory, LayerKeys, ModuleKeys, NormKeys, split_last
+from .renumbering import renumbering
 
 __all__ = [
     "FRAMEWORKS",
@@ -13,7 +13,6 @@ __all__ = [
     "LayerKeys",
     "ModuleKeys",
     "NormKeys",
-    "as_arrays",
     "renumbering",
     "split_last",
     "take_inventory",

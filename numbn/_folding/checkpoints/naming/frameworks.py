@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from ...algebra import FoldError
 from . import keras
-from .modules import Arrays, Inventory, LayerKeys, NormKeys, by_module
+from .modules import Arrays, Inventory, LayerKeys, Members, NormKeys, by_module
 
 
 def take_inventory(arrays: Arrays, labels: Mapping[str, str], framework: str | None) -> Inventory:
@@ -35,37 +36,46 @@ def take_inventory(arrays: Arrays, labels: Mapping[str, str], framework: str | N
     return found[0]
 
 
+class _NormNames(NamedTuple):
+    gamma: str
+    beta: str
+    mean: str
+    var: str
+    counters: tuple[str, ...] = ()
+
+    def unknown(self, members: Members) -> tuple[str, ...]:
+        known = (self.gamma, self.beta, self.mean, self.var, *self.counters)
+        return tuple(key for part, key in members.items() if part not in known)
+
+
 @dataclass(frozen=True)
 class _Names:
     """What a framework calls the arrays of a module."""
 
     weight: str
     bias: str
-    gamma: str
-    beta: str
-    mean: str
-    var: str
-    counter: str = ""
+    norm: _NormNames
     optional: str = ""  # a pattern for the part of a path that users may leave out
-    collection: str = ""  # a pattern for the part of a key that is not the module's path
+    plain: Callable[[str], str] = str  # from a key to the module's path and the array's name
     kinds: Mapping[str, str] = field(default_factory=dict)  # by the last part of the path
 
 
 def _find_by_names(
     names: _Names, arrays: Arrays, _: Mapping[str, str]
 ) -> Iterator[LayerKeys | NormKeys]:
-    for path, members in by_module(arrays, names.collection).items():
+    for path, members in by_module(arrays, names.plain).items():
         aliases = (re.sub(names.optional, "", path),)
-        if names.mean in members and names.var in members:
-            known = (names.gamma, names.beta, names.mean, names.var, names.counter)
+        # numbn's own layer may stand beside the weights of any framework.
+        norm = _NUMBN if len(members) > 2 and not _NUMBN.unknown(members) else names.norm
+        if norm.mean in members and norm.var in members:
             yield NormKeys(
                 name=path,
                 aliases=aliases,
-                unknown=tuple(key for part, key in members.items() if part not in known),
-                gamma=members.get(names.gamma),
-                beta=members.get(names.beta),
-                mean=members[names.mean],
-                var=members[names.var],
+                unknown=norm.unknown(members),
+                gamma=members.get(norm.gamma),
+                beta=members.get(norm.beta),
+                mean=members[norm.mean],
+                var=members[norm.var],
                 keys=tuple(members.values()),
             )
         elif (weight := members.get(names.weight)) and arrays[weight].ndim > 1:
@@ -75,42 +85,40 @@ def _find_by_names(
                 aliases=aliases,
                 unknown=tuple(key for part, key in members.items() if part not in known_parts),
                 weight=weight,
-                bias=members.get(names.bias, weight.removesuffix(names.weight) + names.bias),
+                bias=members.get(names.bias, names.bias.join(weight.rsplit(names.weight, 1))),
                 kind=names.kinds.get(path.rpartition("/")[2]),
             )
 
 
+def _plain_flax_key(key: str) -> str:
+    """Leave out the collection, and the "value" that a box becomes when it is stored."""
+    return re.sub(
+        r"[./]value$", "", re.sub(r"(?<![^./])(params|batch_stats)[./]", "", key, count=1)
+    )
+
+
+_NUMBN = _NormNames("gamma", "beta", "running_mean", "running_var", ("batches", "version"))
 _PYTORCH = _Names(
     weight="weight",
     bias="bias",
-    gamma="weight",
-    beta="bias",
-    mean="running_mean",
-    var="running_var",
-    counter="num_batches_tracked",
+    norm=_NormNames("weight", "bias", "running_mean", "running_var", ("num_batches_tracked",)),
     optional=r"^(.*/)?((module|_orig_mod)\.)*",
 )
 _CHAINER = _Names(
-    weight="W", bias="b", gamma="gamma", beta="beta", mean="avg_mean", var="avg_var", counter="N"
+    weight="W", bias="b", norm=_NormNames("gamma", "beta", "avg_mean", "avg_var", ("N",))
 )
 _NNABLA = _Names(
     weight="W",
     bias="b",
-    gamma="gamma",
-    beta="beta",
-    mean="mean",
-    var="var",
+    norm=_NormNames("gamma", "beta", "mean", "var"),
     optional=r"/(bn|conv|deconv|depthwise_conv|affine)$",
     kinds={"conv": "conv", "deconv": "deconv", "depthwise_conv": "depthwise", "affine": "affine"},
 )
 _FLAX = _Names(
     weight="kernel",
     bias="bias",
-    gamma="scale",
-    beta="bias",
-    mean="mean",
-    var="var",
-    collection=r"(?<![^./])(params|batch_stats)[./]",
+    norm=_NormNames("scale", "bias", "mean", "var"),
+    plain=_plain_flax_key,
 )
 _FINDERS: dict[str, Callable[[Arrays, Mapping[str, str]], Iterator[LayerKeys | NormKeys]]] = {
     "pytorch": partial(_find_by_names, _PYTORCH),

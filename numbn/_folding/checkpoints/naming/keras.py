@@ -1,12 +1,11 @@
 """Keras 3 numbers a layer's arrays, so only their shapes and its class tell what they are."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from .modules import Arrays, Inventory, LayerKeys, NormKeys, by_module
+from ...algebra import FoldError
+from .modules import Arrays, LayerKeys, NormKeys, by_module
 
-_NORM_PATH = re.compile(r"(.*/batch_normalization)(?:_(\d{1,9}))?")
 _NORM_NAME = re.compile(r"batch_?norm|(?<![a-z])bn")
 _KINDS = {
     r"(separable_)?conv\dd": "conv",
@@ -20,6 +19,10 @@ def find_modules(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[LayerKey
     for group, members in by_module(arrays).items():
         path, _, last = group.rpartition("/")
         keys = [members.get(str(index), "") for index in range(len(members))]
+        if last == "vars" and "0" not in members and all(map(str.isdecimal, members)):
+            raise FoldError(
+                f"the first arrays of {path!r} are missing. If this is a shard, merge the shards"
+            )
         if last != "vars" or not all(keys):
             continue
         leaf = path.rpartition("/")[2]
@@ -32,6 +35,7 @@ def find_modules(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[LayerKey
             yield LayerKeys(
                 name=path,
                 aliases=aliases,
+                label=labels.get(path),
                 unknown=tuple(keys[weight + 2 :]),
                 weight=keys[weight],
                 bias=f"{group}/{weight + 1}",
@@ -43,6 +47,7 @@ def find_modules(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[LayerKey
             yield NormKeys(
                 name=path,
                 aliases=aliases,
+                label=labels.get(path),
                 unknown=tuple(unknown),
                 gamma=keys[0] if len(keys) == 4 else None,
                 beta=keys[1] if len(keys) == 4 else None,
@@ -58,21 +63,3 @@ def _is_norm(leaf: str, shapes: list[tuple[int, ...]]) -> bool:
         return False
     # Two vectors might as well be the gamma and beta of a layer norm.
     return len(shapes) in (3, 4) or bool(_NORM_NAME.search(leaf))
-
-
-def renumbering(inventory: Inventory, removed: set[str]) -> dict[str, str]:
-    """Return the new paths of the norms that stay, in the order in which they can be moved.
-
-    Keras finds a layer by its class and its count among its siblings, so no gap may remain.
-    """
-    siblings = defaultdict(list)
-    if inventory.framework == "keras" and removed:
-        for name in inventory.norms:
-            if name not in removed and (match := _NORM_PATH.fullmatch(name)):
-                siblings[match[1]].append((int(match[2] or 0), name))
-    moves = {
-        name: f"{stem}_{count}" if count else stem
-        for stem, numbered in siblings.items()
-        for count, (_, name) in enumerate(sorted(numbered))
-    }
-    return {old: new for old, new in moves.items() if old != new}

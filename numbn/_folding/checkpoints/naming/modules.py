@@ -1,17 +1,13 @@
 """Layers and norms, as sets of named arrays."""
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-import numpy as np
-from numpy.typing import ArrayLike
+from ...algebra import Array
 
-from ...algebra import Array, FoldError
-
-Arrays: TypeAlias = Mapping[str, Array]
+Arrays: TypeAlias = Mapping[str, Array]  # of which only the shapes are used
 Members: TypeAlias = dict[str, str]  # the keys of one module's arrays, by their last part
 
 
@@ -21,6 +17,7 @@ class ModuleKeys:
 
     name: str
     aliases: tuple[str, ...]  # shorter names, which need not be unique
+    label: str | None = None  # the own name of a Keras layer, which is also an alias
     unknown: tuple[str, ...] = ()  # keys of arrays whose part in the computation is not known
 
 
@@ -51,28 +48,16 @@ class Inventory:
     norms: dict[str, NormKeys] = field(default_factory=dict)
 
 
-def as_arrays(mapping: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    arrays = {}
-    for key, value in mapping.items():
-        if not isinstance(key, str) or isinstance(value, Mapping):
-            raise FoldError(f"{key!r}: flatten the weights first, with keys like 'conv/kernel'")
-        try:
-            arrays[key] = np.asarray(value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise FoldError(f"{key!r} does not convert to a NumPy array: {error}") from error
-    return arrays
-
-
 def split_last(name: str) -> tuple[str, str]:
     """Cut a name after its last dot or slash."""
     cut = max(name.rfind("."), name.rfind("/")) + 1
     return name[:cut], name[cut:]
 
 
-def by_module(arrays: Arrays, collection: str = "") -> dict[str, Members]:
-    """Group keys by all but their last part, less what the pattern `collection` matches."""
+def by_module(arrays: Arrays, plain: Callable[[str], str] = str) -> dict[str, Members]:
+    """Group keys by all but the last part of their `plain` form."""
     modules: dict[str, Members] = defaultdict(dict)
     for key in arrays:
-        parent, last = split_last(re.sub(collection, "", key, count=1))
+        parent, last = split_last(plain(key))
         modules[parent[:-1]][last] = key
     return modules
