@@ -68,7 +68,10 @@ class Model:
                     tensor.name = name
             else:
                 protos.point(tensor)
-                tensor.raw_data = data.tobytes()
+                raw = data.tobytes()
+                del data
+                tensor.raw_data = raw
+                del raw
         return self.proto
 
     def forget_data(self) -> None:
