@@ -14,7 +14,10 @@ SUMMARY = "measure the means and variances of an ONNX model's norms again, on yo
 EXAMPLES = """\
 examples:
   numbn recalibrate model.onnx -o recalibrated.onnx --data images.npy
-  numbn recalibrate model.onnx -o recalibrated.onnx --data part*.npz --batch-size 64"""
+  numbn recalibrate model.onnx -o recalibrated.onnx --data part*.npz --batch-size 64
+
+Preprocess the samples as the model expects. Each file is cut into even batches. A model
+with a fixed batch size gets that size, and the samples left over are skipped."""
 
 _BATCH_SIZE = 32
 

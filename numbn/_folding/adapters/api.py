@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from ..rules import Report, apply_rules, write_folded, write_training
-from .registry import FORMATS, ONNX
+from .registry import FORMATS
 
 Model = TypeVar("Model")
 
@@ -23,8 +23,9 @@ def fold(
 
     `model` is an `onnx.ModelProto` or a TensorFlow `GraphDef`. Its outputs keep their names and
     values; in a GraphDef these are the nodes that nothing reads. `outputs` names further values
-    that must do so. With `partial`, a scale also moves alone into the next layer, through padding,
-    ReLU and ReLU6, and leaves its shift behind.
+    that must do so, as any that you fetch or feed: a fold renames and changes those that it passes.
+    With `partial`, a scale also moves alone into the next layer, through padding, ReLU and ReLU6,
+    and leaves its shift behind.
 
     An ONNX initializer that is also listed as an input is only a default, so it is not folded.
     `freeze_initializers` takes all of these off the inputs, which makes them constants.
@@ -41,9 +42,9 @@ def fold_with(
 ) -> tuple[Model, Report]:
     """An adapter has `read` and a `Writer`, or its own `fold` if a model is several graphs."""
     if freeze_initializers:
-        if not adapter.__name__.endswith(ONNX):
+        if not hasattr(adapter, "fold_frozen"):
             raise TypeError("freeze_initializers is for ONNX models")
-        return adapter.fold(model, outputs, partial, freeze=True)
+        return adapter.fold_frozen(model, outputs, partial)
     if hasattr(adapter, "fold"):
         return adapter.fold(model, outputs, partial)
     graph = adapter.read(model, outputs)
@@ -57,6 +58,11 @@ def to_training(model: Model, *, eps: float | None = None) -> tuple[Model, dict[
     Also returns a mapping from the name of each stored mean and variance to the new graph outputs
     that estimate it: one for each norm that reads it. Variances are biased, and hold no eps.
     `eps`, if given, replaces that of every norm.
+
+    Each norm is written out in float64 arithmetic, so it is accurate at any mean and can be
+    differentiated. The stored statistics stay in the graph, for you to update. In a GraphDef the
+    mapping names nodes, and Keras's frozen form is found as long as its `Rsqrt` has not been
+    evaluated away. Layer norms stay. A norm inside a subgraph or a function is an error.
     """
     adapter = _adapter(model)
     if hasattr(adapter, "to_training"):
@@ -76,6 +82,7 @@ def recalibrate(model: Model, batches: Iterable[Mapping[str, ArrayLike]]) -> Mod
 
     Each batch maps input names to arrays. The training graph runs over them once, on onnxruntime.
     A norm gets the mean and the biased variance of all that it saw, whatever the batches' sizes.
+    Norms that read the same mean and variance share one estimate.
     """
     adapter = _adapter(model)
     if not hasattr(adapter, "recalibrate"):

@@ -10,7 +10,7 @@ import pytest
 
 from numbn import graph
 
-from .onnx_models import Net, ops
+from .onnx_models import Net, helper, ops
 
 
 def blocks(net, x, norm, layer, count):
@@ -79,6 +79,38 @@ def test_ten_times_the_nodes_take_ten_times_the_calls_and_no_recursion(pattern):
             folded, _ = graph.fold(model)
         calls.append(pstats.Stats(profile).total_calls)
         assert not {"BatchNormalization", "Mul", "Add"} & set(ops(folded))
+    assert calls[1] <= 10.5 * calls[0]
+
+
+def scoped_blocks(count):
+    """Each block is a call, and a branch with the same inner names as every other."""
+    net = Net()
+    x, flag = net.input("N", 2), net.constant(True, bool)
+    ones, weight = net.constant([1, 1]), net.random(2, 2)
+
+    def block(x):
+        norm = helper.make_node("BatchNormalization", ["h", *[ones] * 4], ["y"])
+        return [helper.make_node("Gemm", [x, weight], ["h"]), norm]
+
+    for _ in range(count):
+        x = net.op("block", x, weight, ones, domain="my")
+        branch = helper.make_graph(block(x), "branch", [], [net.info("y", None)])
+        x = net.op("If", flag, then_branch=branch, else_branch=branch)
+    model = net.model(x)
+    inputs, opsets = ["x", weight, ones], model.opset_import
+    model.functions.append(helper.make_function("my", "block", inputs, ["y"], block("x"), opsets))
+    return model
+
+
+def test_ten_times_the_subgraphs_and_calls_take_ten_times_the_work():
+    graph.fold(scoped_blocks(1))
+    calls = []
+    for count in (20, 200):
+        model = scoped_blocks(count)
+        with cProfile.Profile() as profile:
+            _, report = graph.fold(model)
+        calls.append(pstats.Stats(profile).total_calls)
+        assert (len(report.folded), report.kept) == (3 * count, ())
     assert calls[1] <= 10.5 * calls[0]
 
 

@@ -154,7 +154,7 @@ def test_frozen_initializers_fold_and_are_inputs_no_more():
     net = Net()
     y = net.op("PRelu", net.norm(net.conv(net.input("N", 2, 3, 3), 2, 3), 3), [0.5])
     net.inputs += [net.info(tensor.name, tensor.dims) for tensor in net.initializers]
-    assert_stays(net.model(y), "Freezing initializers")
+    assert_stays(net.model(y), "--freeze-initializers")
     folded = assert_folds(net.model(y), "Conv PRelu", freeze_initializers=True)
     assert [info.name for info in folded.graph.input] == ["x"]
 

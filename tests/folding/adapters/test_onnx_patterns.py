@@ -6,7 +6,7 @@ import pytest
 from numbn import graph
 from numbn._folding.rules.report import Folded
 
-from .onnx_models import Net, assert_folds, checked_fold, onnx, ops, run
+from .onnx_models import Net, assert_folds, checked_fold, onnx, ops, random_inputs, run
 
 
 @pytest.mark.parametrize("opset", [7, 8, 9, 11, 13, 14, 15, 18, 21, 24])
@@ -60,6 +60,21 @@ def test_a_square_gemm_folds_with_all_its_attributes(trans_a, trans_b, c):
     parameters = [net.random(4, 4), *([] if c is None else [net.random(*c)])]
     x = net.op("Gemm", x, *parameters, alpha=0.7, beta=-1.3, transA=trans_a, transB=trans_b)
     assert_folds(net.model(net.norm(x, 4)), "Gemm")
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="Gemm takes only matrices")
+@pytest.mark.parametrize(("trans_a", "norms_left"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize("c", [(4,), (4, 1, 1), (1, 4, 4)])
+def test_a_gemm_of_higher_rank_folds_along_its_last_axis_alone(trans_a, norms_left, c):
+    from onnx.reference import ReferenceEvaluator  # onnxruntime is some opsets behind
+
+    net = Net(29)
+    x = net.op("Gemm", net.input(4, 4, 4), net.random(4, 4), net.random(*c), transA=trans_a)
+    model = net.model(net.norm(net.op("Identity", net.op("Mul", x, net.random(4))), 4))
+    folded, report = graph.fold(model)
+    assert len(report.kept) == norms_left
+    before, after = (ReferenceEvaluator(m).run(None, random_inputs(m)) for m in (model, folded))
+    np.testing.assert_allclose(after, before, 0, 1e-4)
 
 
 def test_matmul_and_add_take_norms_from_both_sides():

@@ -89,6 +89,7 @@ def test_only_positive_scales_pass_a_maximum(op, attributes, first):
 @pytest.mark.parametrize(
     ("op", "inputs", "attributes", "reason"),
     [
+        ("MaxPool", [], WINDOW | {"pads": [1] * 4, "dilations": [2, 2]}, "nothing but padding"),
         ("Pad", [PADS, 2.0], {}, "other than zero"),
         ("Pad", [integers(0, 1, 0, 0, 0, -1, 0, 0)], {"mode": "edge"}, "channels"),
         ("Slice", [integers(-1), integers(-9), integers(1), integers(-1)], {}, "channels"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from numbn import graph
+from numbn._folding.adapters import fold_file
 from numbn.fold import FoldError
 
 from .onnx_models import assert_stays, checked_fold, helper, onnx, ops, random_inputs
@@ -146,6 +147,16 @@ def test_a_function_with_its_own_constants_folds_once_for_all_callers():
     assert folded.graph == model.graph
     assert all_ops(folded.functions[0]) == ["Conv"]
     assert (len(report.folded), report.kept) == (1, ())
+
+
+def test_a_functions_weights_can_be_external(tmp_path):
+    weight = f"float[2, 2, 9, 9] {{{', '.join(map(str, range(324)))}}}"
+    block = (OWN_CONSTANTS % "").replace("float[2, 2, 1, 1] {1, 2, 3, 4}", weight)
+    block = block.replace("Conv(", "Conv <pads = [4, 4, 4, 4]> (")
+    model = parse(main("h = my.block(x) y = my.block(h)") + block, spare=300)
+    onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True)
+    assert fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", verify=True).report.folded
+    assert (tmp_path / "out.onnx").stat().st_size < 4 * 324
 
 
 def test_callers_that_set_different_attributes_each_get_their_own_fold():

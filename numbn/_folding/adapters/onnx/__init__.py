@@ -2,13 +2,15 @@
 
 model       A model whose large tensors lie apart, so that it is cheap to copy and edit.
 scope       One graph of it, be that the main one, a subgraph or a function, in the neutral view.
-read        The roles of a scope's nodes; `constants`, `shapes` and `resampling` help.
+functions   The nodes that a call stands for.
+constants   A scope's constants, through `operators`, and its `shapes`.
+read        The roles of its nodes, with `resampling` for pools, resizes and pads.
 write       The scope, as the rules have left it.
 folding     Those steps, for every scope.
 """
 
-from .folding import fold
+from .folding import fold, fold_frozen
 from .recalibration import recalibrate
 from .training import to_training
 
-__all__ = ["files", "fold", "recalibrate", "runtime", "samples", "to_training"]
+__all__ = ["files", "fold", "fold_frozen", "recalibrate", "runtime", "samples", "to_training"]

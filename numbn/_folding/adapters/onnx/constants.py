@@ -121,7 +121,7 @@ def _recipe(node: Node, model: Model) -> Recipe | None:
     if node.op == INITIALIZER:
         return _stored(source, model)
     if node.op == DEFAULT:
-        raise FoldError("is also a graph input, which can override it. Freezing initializers helps")
+        raise FoldError("is also a graph input, which can override it (see --freeze-initializers)")
     if node.op == "ConstantOfShape":
         tensor = attribute(source, "value")
         filling = Recipe(np.float32) if tensor is None else _stored(tensor, model)

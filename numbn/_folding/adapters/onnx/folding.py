@@ -1,5 +1,6 @@
 """Folding every graph of a model: its functions, its subgraphs and the main one."""
 
+import functools
 from collections import Counter
 from typing import Any
 
@@ -23,7 +24,7 @@ def fold(
     if freeze and not protos.lists_initializers_as_inputs(model.proto):
         protos.drop(main.input, set(map(protos.entry_name, protos.initializers(main))).__contains__)
     functions = Functions(model.proto)
-    budget = Constants(Graph([]), lambda node: None)
+    budget = Constants(Graph([]), lambda node: None)  # all scopes lie within it, to share one limit
 
     # What folds whoever calls a function folds in it, once. The rest is tried at each call.
     alone = {
@@ -39,6 +40,9 @@ def fold(
         Report(r.folded, () if k in functions.expanded else r.kept) for k, r in alone.items()
     ]
     return model.like(source), _joined(reports)
+
+
+fold_frozen = functools.partial(fold, freeze=True)
 
 
 def _fold(scope: Scope, outer: Constants, partial: bool) -> tuple[Report, bool]:

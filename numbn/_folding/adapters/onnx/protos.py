@@ -21,6 +21,9 @@ def check(model: onnx.ModelProto) -> None:
         raise ImportError(f"onnx {onnx.__version__} misreads bfloat16: install onnx 1.19 or newer")
     if not model.HasField("graph") or not model.opset_import:
         raise FoldError("the model is corrupt: it has no graph, or names no opset")
+    owners: list[Any] = [model, *model.functions]
+    if not all(isinstance(domain, str) for owner in owners for domain in opsets(owner)):
+        raise FoldError("the model is corrupt: it has names that are not text")
     if (opset := opsets(model).get("", OLDEST_OPSET)) < OLDEST_OPSET:
         raise FoldError(
             f"the model has opset {opset}, and numbn reads {OLDEST_OPSET} and newer: "

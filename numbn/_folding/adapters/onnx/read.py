@@ -27,6 +27,8 @@ from . import resampling
 from .protos import attribute, optional_input
 from .scope import Scope
 
+_GEMM_OF_ANY_RANK = 29  # the first opset in which its input need not be a matrix
+
 
 def classify(scope: Scope, constants: Constants) -> None:
     reader = _Reader(scope, constants)
@@ -123,10 +125,14 @@ class _Reader:
             weight = alpha * weight.astype(np.float64)
         if name := optional_input(source, 2):
             bias = attribute(source, "beta", 1) * self.constants.get(name, "bias").astype(float)
-            rows = bias.shape[:1] if bias.ndim == 2 and len(bias) != 1 else ()
+            rows = bias.shape[:-1] if math.prod(bias.shape[:-1]) != 1 else ()
             bias = np.broadcast_to(bias if rows else bias.ravel(), (*rows, layer.outputs))
         input_axis = -2 if attribute(source, "transA") else -1
-        self.graph.values[node.writes[0]].shape = self.graph.shape(node.writes[0]) or (None, None)
+        y = self.graph.values[node.writes[0]]
+        if self.opset < _GEMM_OF_ANY_RANK:
+            y.shape = y.shape or (None, None)
+        elif input_axis == -2 and len(self.graph.shape(node.reads[0]) or ()) != 2:
+            raise FoldError("it transposes an input that may be no matrix")
         return replace(layer, weight=weight, bias=bias, input_axis=input_axis, separate_bias=False)
 
     def _norm(self, node: Node) -> Scaling:
@@ -144,8 +150,9 @@ class _Reader:
 
     def _shape_that_consumers_need(self, name: str) -> Shape:
         """After an unknown operator, only the next layer can tell the rank."""
+        layers = ["Conv", "ConvTranspose", *["Gemm"] * (self.opset < _GEMM_OF_ANY_RANK)]
         for consumer in self.graph.values[name].consumers:
-            if consumer.op in ("Conv", "ConvTranspose", "Gemm") and consumer.reads[0] == name:
+            if consumer.op in layers and consumer.reads[0] == name:
                 return (None,) * self.constants.get(consumer.reads[1], "next layer's weight").ndim
         return None
 

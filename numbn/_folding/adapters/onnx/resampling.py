@@ -25,9 +25,7 @@ def read(node: Node, graph: Graph, constants: Constants, opset: int) -> Resample
 
     match node.op:
         case "AveragePool" | "MaxPool":
-            axes = range(-len(attribute(source, "kernel_shape")), 0)
-            is_max = node.op == "MaxPool"
-            return along(axes, maximum=is_max, zeros=not is_max and _averages_zeros(node))
+            return _pool(node)
         case "GlobalAveragePool" | "GlobalMaxPool":
             axes = range(from_end(1, graph.shape(node.reads[0])) + 1, 0)
             return along(axes, maximum=node.op == "GlobalMaxPool")
@@ -55,12 +53,16 @@ def read(node: Node, graph: Graph, constants: Constants, opset: int) -> Resample
     return None
 
 
-def _averages_zeros(node: Node) -> bool:
+def _pool(node: Node) -> Resample:
     source = node.source
-    is_same = (attribute(source, "auto_pad") or b"").startswith(b"SAME")
-    overhangs = is_same or any(attribute(source, "pads", ())) or attribute(source, "ceil_mode")
-    may_miss_input = max(attribute(source, "dilations") or [1]) > 1
-    return bool(overhangs and (attribute(source, "count_include_pad") or may_miss_input))
+    window, pads = attribute(source, "kernel_shape"), attribute(source, "pads") or [0]
+    is_padded = any(pads) or (attribute(source, "auto_pad") or b"").startswith(b"SAME")
+    has_gaps = max(attribute(source, "dilations") or [1]) > 1
+    if is_padded and (has_gaps or any(pad >= n for pad, n in zip(pads, 2 * window, strict=False))):
+        raise FoldError("a window may hold nothing but padding")
+    overhangs = is_padded or attribute(source, "ceil_mode")
+    zeros = bool(overhangs and attribute(source, "count_include_pad"))
+    return Resample(tuple(range(-len(window), 0)), maximum=node.op == "MaxPool", zeros=zeros)
 
 
 def _resized_axes(node: Node, graph: Graph, constants: Constants) -> list[int]:
