@@ -77,7 +77,7 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_the_old_model_or_the_new(sour
 
     code = "main(['fold', 'new.onnx', '-o', 'out.onnx', '--force'])"
     found = []
-    for folder in stopped_at_each_step(source.parent, code, signal.SIGKILL):
+    for folder in stopped_at_each_step(source.parent, code, signal.SIGKILL, "import onnx"):
         result = run(folder / "out.onnx", inputs)
         (name,) = (name for name in answers if np.allclose(result, answers[name], 0, 1e-3))
         found.append(name)
