@@ -43,6 +43,8 @@ def scaled_conv(nodes, opset=18, shape=(2, 2, 4, 4)):
         *(f"k = {op}(v)" for op in ("Abs", "Ceil", "Exp", "Floor", "Log", "Relu", "Tanh")),
         *(f"k = {op}(odd, i2)" for op in ("Add", "Sub", "Mul", "Div", "Mod", "Max", "Min")),
         "k = Mod <fmod = 1> (odd, i2)",
+        *(f"k = {op}(v)" for op in ("Cos", "Sigmoid", "Sign", "Sin")),
+        "a = Trilu(m, one) b = Trilu <upper = 0> (m) c = Sub(a, b) k = ReduceSum(c, i0)",
         "k = Pow(v, back)",
         "k = Sum(v, half, v)",
         'k = Clip(v, "", half)',

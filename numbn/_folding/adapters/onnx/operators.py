@@ -27,6 +27,7 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "And": np.logical_and,
     "Ceil": np.ceil,
+    "Cos": np.cos,
     "Div": _divide,
     "Equal": np.equal,
     "Exp": np.exp,
@@ -43,6 +44,9 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     "Pow": lambda x, power: np.power(x.astype(float), power.astype(float)).astype(x.dtype),
     "Reciprocal": np.reciprocal,
     "Relu": lambda x: np.maximum(x, np.zeros((), x.dtype)),
+    "Sigmoid": lambda x: (1 / (1 + np.exp(-_wide(x)))).astype(x.dtype),
+    "Sign": np.sign,
+    "Sin": np.sin,
     "Sqrt": np.sqrt,
     "Sub": np.subtract,
     "Sum": lambda *arrays: functools.reduce(np.add, arrays),
@@ -135,6 +139,9 @@ def _recipe(op: str, node: onnx.NodeProto) -> Recipe | None:
             return no_larger(lambda x, given=None: np.expand_dims(x, axes(given) or ()))
         case "Transpose":
             return no_larger(lambda x: x.transpose(attribute(node, "perm")))
+        case "Trilu":
+            triangle = np.triu if attribute(node, "upper", 1) else np.tril
+            return no_larger(lambda x, k=None: triangle(x, 0 if k is None else k.item()))
         case "Concat":
             return Recipe(lambda *parts: np.concatenate(parts, attribute(node, "axis")))
         case "Gather":
