@@ -1,5 +1,6 @@
 """Folding arrays and files, each beside the least that a peer must do for the same data."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -94,6 +95,29 @@ class Files:
 
     def peakmem_load_and_save(self, cache, suffix):
         self.time_load_and_save(cache, suffix)
+
+
+class Shards:
+    """Four ResNet-50s. The peak should follow the size of a shard."""
+
+    params = (1, 4, 16)
+    param_names = ("shards",)
+
+    def setup_cache(self):
+        state = _state([*_resnet50_shapes()] * 4)
+        for count in self.params:
+            homes = {key: f"{int(key.split('.')[0]) % count}of{count}.safetensors" for key in state}
+            for name in set(homes.values()):
+                safetensors.numpy.save_file({k: state[k] for k in state if homes[k] == name}, name)
+            Path(f"{count}.json").write_text(json.dumps({"weight_map": homes}))
+        return str(Path.cwd())
+
+    def peakmem_fold(self, cache, shards):
+        with tempfile.TemporaryDirectory() as folder:
+            fold.file(Path(cache, f"{shards}.json"), Path(folder, "folded.json"), PLAN)
+
+    def peakmem_plan(self, cache, shards):
+        fold.suggest(Path(cache, f"{shards}.json"), eps=1e-5)
 
 
 class ManyLayers:

@@ -130,6 +130,32 @@ def test_names_cannot_steer_the_terminal(numbn, model):
         assert "\x1b" not in text
 
 
+@pytest.mark.parametrize("width", [4, 5], ids=["fits", "misleads"])
+def test_one_long_name_does_not_swell_the_output(numbn, width):
+    modules = {
+        f"{name}{n}": size for n in range(50) for name, size in [("conv", (4, 3, 1)), ("bn", 4)]
+    }
+    long = "0" + "x" * 200_000
+    model = save(
+        Path("m.safetensors"), state(**{f"{long}.conv": (4, 3, 1), f"{long}.bn": width} | modules)
+    )
+    for command in ("plan", "plan --json", "fold --dry-run --pair conv*:bn*"):
+        status, out, _ = numbn(command, model, "--eps 0")
+        assert status == 0
+        assert len(out) < model.stat().st_size
+
+
+def test_options_are_read_as_a_plan_is(numbn):
+    assert numbn(FOLD + ":Conv --framework PyTorch").status == 0
+
+
+@posix
+def test_force_keeps_the_mode_of_the_output(numbn):
+    Path("out.npz").touch(0o600)
+    assert numbn(FOLD, "--force").status == 0
+    assert Path("out.npz").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("command", ["", "plan", "fold"])
 def test_help_has_examples(numbn, command):
     assert "examples:\n  numbn" in numbn(command, "--help").out

@@ -1,5 +1,6 @@
 """Small models for the tests of weights files, and the recorded ones run in plain NumPy."""
 
+import json
 from pathlib import Path
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import safetensors.numpy
 
 DATA = Path(__file__).parents[2] / "data"
 SUFFIXES = [".safetensors", ".npz", ".h5", ".pt"]
+INDEX = "model.safetensors.index.json"
 
 
 def plan(*pairs, **settings):
@@ -45,11 +47,30 @@ def save(path, arrays):
                 file[key] = array
                 if array.dtype == ml_dtypes.bfloat16:
                     file[key].attrs["dtype"] = "bfloat16"
+    elif path.suffix == ".msgpack":
+        msgpack = pytest.importorskip("msgpack")
+
+        def as_flax_does(array):
+            return msgpack.ExtType(
+                1, msgpack.packb((array.shape, array.dtype.name, array.tobytes()))
+            )
+
+        path.write_bytes(msgpack.packb(arrays, default=as_flax_does))
     else:
         torch = pytest.importorskip("torch")
         types = {key: getattr(torch, array.dtype.name) for key, array in arrays.items()}
         torch.save({k: torch.tensor(a.astype(float)).to(types[k]) for k, a in arrays.items()}, path)
     return path
+
+
+def save_shards(folder, arrays, numbers):
+    """Put each array into the safetensors shard of its number, and return their index."""
+    folder.mkdir()
+    homes = {key: f"part{n}.safetensors" for key, n in zip(arrays, numbers, strict=True)}
+    for name in set(homes.values()):
+        save(folder / name, {key: arrays[key] for key in arrays if homes[key] == name})
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": 0}, "weight_map": homes}))
+    return folder / INDEX
 
 
 def randomized(model):

@@ -116,6 +116,14 @@ class TestSafetensors:
         before, after = (dict(safetensors.deserialize(p.read_bytes())) for p in (source, output))
         assert after["table"] == before["table"]
 
+    def test_every_type_is_read_as_the_library_wrote_it(self, tmp_path):
+        names = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 complex64 float16 float64"
+        arrays = {name: np.arange(3).astype(name) for name in names.split()}
+        arrays |= {"empty": np.ones((0, 2)), "bfloat16": np.arange(3).astype(ml_dtypes.bfloat16)}
+        found, _ = read_folded(save(tmp_path / "model.safetensors", arrays))
+        for key, array in arrays.items():
+            assert_array_equal(found[key], array, strict=True)
+
     def test_a_tie_that_the_metadata_records_is_seen(self, tmp_path):
         source = tmp_path / "model.safetensors"
         safetensors.numpy.save_file(arrays_of(), source, {"twin.weight": "conv.weight"})
@@ -149,6 +157,11 @@ class TestNpz:
         output = folded(save(tmp_path / "model.npz", state(**modules)), plan("*conv:*bn"))
         assert len(read_folded(output)[1].folded) == 10
 
+    def test_damage_in_an_array_that_is_only_copied_is_found(self, tmp_path):
+        source = save(tmp_path / "model.npz", arrays_of() | {"table": np.full(9000, 7, "u1")})
+        source.write_bytes(source.read_bytes().replace(b"\7" * 9000, b"\6" * 9000))
+        refused(source, "model.npz: it is truncated, damaged")
+
     def test_pickles_are_refused(self, tmp_path):
         refused(save(tmp_path / "model.npz", arrays_of() | {"config": np.array({})}), "pickled")
 
@@ -181,6 +194,25 @@ class TestHdf5:
             assert (file.attrs["author"], file["conv.weight"].attrs["unit"]) == ("me", 3)
             assert (file["empty/readme"][()], file["table"].compression) == (b"text", "gzip")
 
+    @pytest.mark.parametrize("storage", ["scaleoffset", "short mantissa", "gzip"])
+    def test_no_filter_or_type_rounds_the_new_weight(self, h5py, source, storage):
+        short = h5py.h5t.IEEE_F32LE.copy()
+        short.set_fields(31, 23, 8, 15, 8)
+        options = {
+            "scaleoffset": {"scaleoffset": 2},
+            "short mantissa": {"dtype": h5py.Datatype(short)},
+            "gzip": {"compression": "gzip", "shuffle": True},
+        }
+        with h5py.File(source, "r+") as file:
+            del file["conv.weight"]
+            file.create_dataset("conv.weight", data=arrays_of()["conv.weight"], **options[storage])
+            file["conv.weight"].attrs["unit"] = 3
+        expected = fold.weights(read_folded(source)[0], PLAN)[0]
+        with h5py.File(folded(source)) as file:
+            assert_array_equal(file["conv.weight"], expected["conv.weight"], strict=True)
+            assert file["conv.weight"].attrs["unit"] == 3
+            assert file["conv.weight"].compression == options[storage].get("compression")
+
     @pytest.mark.parametrize("link", ["hard", "soft", "group"])
     def test_links_are_ties(self, h5py, source, link):
         with h5py.File(source, "r+") as file:
@@ -211,6 +243,9 @@ class TestHdf5:
         with h5py.File(source, "r+") as file:
             file.attrs["layer_names"] = ["conv"]
         refused(source, "Keras 2")
+        with h5py.File(source, "r+") as file:
+            file.attrs["model_config"] = "{}"
+        refused(source, "whole Keras model")
 
 
 class TestPyTorch:
@@ -263,6 +298,23 @@ class TestPyTorch:
             tensors | {"twin": tensors["conv.weight"].transpose(0, 1)}, tmp_path / "model.pt"
         )
         refused(tmp_path / "model.pt", "tied to 'twin'")
+
+    @pytest.mark.parametrize(
+        ("protocol", "as_zip", "named"), [(4, True, "4"), (5, False, "5"), (0, True, "0 or 1")]
+    )
+    def test_an_unsafe_protocol_is_named(self, torch, protocol, as_zip, named, tmp_path):
+        options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": as_zip}
+        torch.save({"a": torch.ones(1)}, tmp_path / "model.pt", **options)
+        refused(tmp_path / "model.pt", f"pickle protocol {named},")
+
+    def test_a_checkpoint_that_was_zipped_again_is_read_right(self, torch, tmp_path):
+        with (
+            zipfile.ZipFile(save(tmp_path / "plain.pt", arrays_of())) as plain,
+            zipfile.ZipFile(tmp_path / "model.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+        ):
+            for name in plain.namelist():
+                packed.writestr(name, plain.read(name))
+        np.testing.assert_equal(read_folded(tmp_path / "model.pt")[0], arrays_of())
 
     def test_no_code_is_run(self, torch, tmp_path):
         class MakesAFile:

@@ -33,6 +33,8 @@ MISTAKES = {
     "'padding' needs the direction": plan(("conv:bn", {"padding": 0})),
     "the field 'version' is missing": plan("conv:bn", version=None),
     "version 2, which needs a newer numbn": plan("conv:bn", version=2, novelty=1),
+    "the field 'eps' is there twice": plan("conv:bn", EPS=1),
+    "the field 'version' must be 1, got 1.5": plan("conv:bn", version=1.5),
     'nothing under "pairs"': plan(),
 }
 
@@ -89,6 +91,21 @@ def test_a_plan_reads_the_same_however_an_editor_saved_it(encoding, tmp_path):
     assert (
         fold.weights(ARRAYS, tmp_path / "plan.json")[1] == fold.weights(ARRAYS, plan("conv:bn"))[1]
     )
+
+
+@pytest.mark.parametrize("names", [" conv:bn\t", "conv* : bn*"])
+def test_case_spaces_and_whole_floats_do_not_matter(names):
+    clean = {"direction": "next", "kind": "conv", "groups": 1, "padding": [[0, 0], [0, 0]]}
+    typed = {"Direction ": "Next", "kind": " conv", "groups": 1.0, "padding": [[0.0, 0], [0, 0]]}
+    np.testing.assert_equal(
+        fold.weights(ARRAYS, plan((names, typed), version=1.0, framework="PyTorch")),
+        fold.weights(ARRAYS, plan(("conv:bn", clean))),
+    )
+
+
+def test_a_name_that_has_spaces_comes_first():
+    arrays = ARRAYS | state(**{" conv": (4, 4, 1, 1)})
+    assert fold.weights(arrays, plan(" conv:bn"))[1].folded[0].layer == " conv"
 
 
 def test_a_plan_of_version_1_still_folds():

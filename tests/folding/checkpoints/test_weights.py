@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from numbn import fold
+from numbn import BatchNorm, fold
 from numbn.fold import FoldError
 
 from .models import plan, randomized, state
@@ -130,6 +130,21 @@ def test_an_nnabla_norm_shows_whether_channels_are_last(kind, shape, axes, scale
 def test_other_frameworks_have_one_layout_whatever_the_shape_of_the_norm():
     arrays = {key: a if a.ndim > 1 else a.reshape(1, 1, 1, -1) for key, a in PAIR.items()}
     assert fold.weights(arrays, plan("conv:bn"))[1].folded[0].axes == "oi..."
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": False}, {"scale": False, "shift": False}])
+@pytest.mark.parametrize(("weight", "bias"), [("weight", "bias"), ("kernel", "bias"), ("W", "b")])
+def test_the_state_of_numbns_own_layer_folds_beside_any_weight(weight, bias, options, rng):
+    norm = BatchNorm(3, dtype=np.float64, **options)
+    drawn = {k: rng.uniform(0.5, 2, 3) for k, array in norm.state_dict().items() if array.ndim}
+    norm.load_state_dict(drawn)
+    x, matrix = rng.normal(size=(2, 3, 3))
+    folded, _ = fold.weights(
+        {"fc": {weight: matrix}, "bn": norm.state_dict()},
+        plan(("fc:bn", {"axes": "io"}), framework="chainer" if weight == "W" else None),
+    )
+    assert list(folded) == ["fc"]
+    assert_allclose(x @ folded["fc"][weight] + folded["fc"][bias], norm.eval()(x @ matrix))
 
 
 def test_a_pair_may_state_its_own_axes():

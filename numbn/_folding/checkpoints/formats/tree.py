@@ -1,6 +1,7 @@
 """Nested mappings, seen as flat: the keys on the way to a leaf are joined by slashes."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from ...algebra import FoldError
@@ -66,8 +67,15 @@ def _walk(
 
 
 def _respelled(name: Any, words: Iterator[str]) -> Any:
-    """Return a key, or a tuple of keys, with the next `words` between its slashes."""
+    """Return a key, or a tuple of keys, with the next `words` between its slashes.
+
+    When the words have run out, that is the empty tuple.
+    """
     if isinstance(name, tuple):
-        return tuple(_respelled(part, words) for part in name)
-    text = "/".join([next(words) for _ in str(name).split("/")])
-    return name if text == str(name) else text
+        parts = (_respelled(part, words) for part in name)
+        return tuple(part for part in parts if part != ())
+    old = str(name).split("/")
+    new = list(islice(words, len(old)))
+    if not new:
+        return ()
+    return name if new == old else "/".join(new)

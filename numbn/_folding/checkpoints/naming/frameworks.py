@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -90,13 +90,18 @@ def _find_by_names(
             )
 
 
-def _plain_flax_key(key: str) -> str:
-    """Leave out the collection, and the "value" that a box becomes when it is stored."""
-    return re.sub(
-        r"[./]value$", "", re.sub(r"(?<![^./])(params|batch_stats)[./]", "", key, count=1)
-    )
+def _find_in_flax(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[LayerKeys | NormKeys]:
+    modules = list(_find_by_names(_FLAX, arrays, labels))
+    # nnx boxes every array, and so a new bias. linen boxes only the weights that it shards.
+    boxes_all = any(_BOX.search(norm.mean) for norm in modules if isinstance(norm, NormKeys))
+    for module in modules:
+        if isinstance(module, LayerKeys) and module.bias not in arrays and not boxes_all:
+            module = replace(module, bias=_BOX.sub("", module.bias))
+        yield module
 
 
+_COLLECTION = re.compile(r"(?<![^./])(params|batch_stats)[./]")
+_BOX = re.compile(r"[./]value$")  # what a box of Flax's adds to a key when it is stored
 _NUMBN = _NormNames("gamma", "beta", "running_mean", "running_var", ("batches", "version"))
 _PYTORCH = _Names(
     weight="weight",
@@ -118,13 +123,13 @@ _FLAX = _Names(
     weight="kernel",
     bias="bias",
     norm=_NormNames("scale", "bias", "mean", "var"),
-    plain=_plain_flax_key,
+    plain=lambda key: _BOX.sub("", _COLLECTION.sub("", key, count=1)),
 )
 _FINDERS: dict[str, Callable[[Arrays, Mapping[str, str]], Iterator[LayerKeys | NormKeys]]] = {
     "pytorch": partial(_find_by_names, _PYTORCH),
     "chainer": partial(_find_by_names, _CHAINER),
     "nnabla": partial(_find_by_names, _NNABLA),
     "keras": keras.find_modules,
-    "flax": partial(_find_by_names, _FLAX),
+    "flax": _find_in_flax,
 }
 FRAMEWORKS = tuple(_FINDERS)
