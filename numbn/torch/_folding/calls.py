@@ -62,6 +62,7 @@ def call_of(node: fx.Node, model: nn.Module) -> Call | None:
     if function not in _SIGNATURES or "out" in node.kwargs:
         return None
     names = _SIGNATURES[function]
+    arguments: dict[str, Any]
     if module is None:
         arguments = dict(zip(("input", *names), node.args, strict=False))
     else:
@@ -72,6 +73,10 @@ def call_of(node: fx.Node, model: nn.Module) -> Call | None:
                 arguments |= {"pad": module.padding, "mode": mode}
     arguments |= {"input" if key == "tensors" else key: v for key, v in node.kwargs.items()}
     return Call(function, arguments, module) if "input" in arguments else None
+
+
+def is_layer(node: fx.Node) -> bool:
+    return _name(node) in LAYERS
 
 
 def is_pure(node: fx.Node) -> bool:

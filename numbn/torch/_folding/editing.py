@@ -4,21 +4,22 @@ The rules fold each call of a module by itself. A module whose calls then disagr
 the rules start again. The changes are tried on a copy before the model gets them.
 """
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from torch import fx, nn
 
 from ..._folding.algebra import Array, FoldError
 from ..._folding.rules import Folded, Graph, Kept, Layer, Node, Report, Scaling, apply_rules
-from .calls import LAYERS, call_of
+from .calls import LAYERS, is_layer
 from .modules import check_fits, copied, is_compiled, tensor_like, why_sealed
 from .read import read
 from .remains import Parts, take_out
 from .sites import Sites, key
-from .watching import Watch, watch
+from .steps import matched, steps_of
+from .watching import watch
 
 Objections: TypeAlias = dict[str, str]  # why these modules must stay as they are
 Arrays: TypeAlias = dict[str, Array]
@@ -66,14 +67,12 @@ class Editor:
             raise FoldError(f"the model {why_sealed(model)}")
         check_fits(model, *args, **kwargs)
         self.model, self._example = model, (args, kwargs)
-        self.watch = watch(
-            model, copied(model), args, kwargs, "the model fails on the example inputs"
-        )
+        self.watch = watch(model, copied(model), args, kwargs, "on the example inputs")
         self.watch.run.note_changes(model, self.watch.model)
-        self._steps = list(_steps(self.watch))
+        self._steps = steps_of(self.watch)  # before the sites rewrite frozen norms
         self.sites = Sites(model, self.watch)
         self.layers: dict[str, Layer] = {}  # as last proposed
-        self._viewed = _viewed(self.watch)
+        self._viewed = _viewed(self.watch.graph)
 
     def rule_out(self, objections: Objections) -> bool:
         self.sites.obstacles |= objections
@@ -86,38 +85,26 @@ class Editor:
             for node in graph:
                 self._restrict(node)
             report = apply_rules(graph, partial=False, offer_partial=False)
-            edit, objections = self._collect(graph)
+            edit, objections = self._collect(graph, report)
             if not self.rule_out(objections):
                 return edit, self._by_module(report)
 
     def try_out(self, edit: Edit) -> Objections:
-        """Check on a copy that the same functions run, less the norms, and on the new arrays.
-
-        Outputs are not compared: rounding alone can reorder a detector's boxes.
-        """
+        """Check on a copy that the same functions run, less the norms, and on the new arrays."""
         if not edit.removed:
             return {}
         model = copied(self.model)
         edit.apply(model)
-        again = watch(self.model, model, *self._example, "the model fails without its norms")
+        again = watch(self.model, model, *self._example, "without its norms")
 
         gone = {node for path in edit.removed for node in self.sites.normalizing[path]}
-        ours = {path for path, parts in edit.removed.items() if parts.rest is None}
-        before = [s for s in self._steps if s.node not in gone and s.scope not in ours]
-        ours |= {key(path, "act") for path in ours}
-        after = [step for step in _steps(again) if step.scope not in ours]
-        if [step.name for step in before] != [step.name for step in after]:
-            raise FoldError(
-                "the model runs other functions without its norms, as if it asked for their "
-                "classes or for its layers' biases. numbn.torch.fold makes a copy that does not ask"
-            )
+        rebuilt = {path for path, parts in edit.removed.items() if parts.rest is None}
         objections = {}
-        for old, new in zip(before, after, strict=True):
-            if (
-                path := self.sites.owners.get(old.node)
-            ) in edit.arrays and path in self.sites.layers:
+        for old, new in matched(self._steps, steps_of(again), gone, rebuilt):
+            path = self.sites.owners.get(old)
+            if path in self.sites.layers and path in edit.arrays:
                 arrays = {again.attributes.get(key(path, name)) for name in edit.arrays[path]}
-                if not arrays <= set(new.node.all_input_nodes):
+                if not arrays <= set(new.all_input_nodes):
                     objections[path] = "its forward would not use a new weight or bias"
         return objections
 
@@ -139,10 +126,15 @@ class Editor:
         if reason:
             node.role, node.obstacle = None, reason
 
-    def _collect(self, graph: Graph) -> tuple[Edit, Objections]:
+    def _collect(self, graph: Graph, report: Report) -> tuple[Edit, Objections]:
         nodes = {node.source: node for node in graph.nodes}
         absorbed = {follower for node in graph.nodes for follower in node.absorbed}
-        edit, objections = Edit(), {}
+        taken: dict[str, Counter[str]] = defaultdict(Counter)  # the norms that went into each
+        for entry in report.folded:
+            for path in entry.into:
+                taken[path][entry.norm] += 1
+
+        edit, objections = Edit(), Objections()
         for path, calls in (self.sites.layers | self.sites.norms).items():
             first, *others = (
                 None if nodes[call].removed or nodes[call] in absorbed else _new_arrays(nodes[call])
@@ -150,9 +142,7 @@ class Editor:
             )
             module = self.sites.modules[path]
             if not all(same_arrays(first, other) for other in others):
-                objections[path] = (
-                    f"it is called {len(calls)} times, and the calls do not fold alike"
-                )
+                objections |= _settle(path, len(calls), taken[path])
             elif first is None:
                 edit.removed[path] = self.sites.parts[path]
                 if any(map(self._needs_its_copy, calls)):
@@ -161,7 +151,7 @@ class Editor:
                 edit.arrays[path], self.layers[path] = first, role
             elif first and any(getattr(module, name, None) is None for name in first):
                 objections[path] = (
-                    "it is no layer's neighbour, and has no weight and bias for another norm"
+                    "no layer takes it, and it has no weight and bias to take the next norm"
                 )
             elif first:
                 edit.arrays[path] = first
@@ -184,6 +174,14 @@ class Editor:
         )
 
 
+def _settle(path: str, calls: int, taken: Counter[str]) -> Objections:
+    """Rule out a module whose calls disagree, unless that can save a norm that they all take."""
+    odd = [norm for norm, count in taken.items() if count < calls]
+    if 0 < len(odd) < len(taken):
+        return dict.fromkeys(odd, f"only some calls of {path!r} would take it")
+    return {path: f"it is called {calls} times, and the calls do not fold alike"}
+
+
 def _new_arrays(node: Node) -> Arrays:
     if node.rewritten and isinstance(layer := node.role, Layer):
         return {"weight": layer.weight} | ({} if layer.bias is None else {"bias": layer.bias})
@@ -199,29 +197,10 @@ def same_arrays(first: Arrays | None, second: Arrays | None) -> bool:
     return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
 
 
-class _Step(NamedTuple):
-    node: fx.Node
-    scope: str
-    name: str
-
-
-def _steps(watch: Watch) -> Iterator[_Step]:
-    """Yield the calls that make a tensor from the inputs, except those that only copy."""
-    varying = set()
-    for node in watch.graph.nodes:
-        if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):
-            varying.add(node)
-            if node in watch.scopes and node in watch.run.tensors and node.target != "contiguous":
-                yield _Step(node, watch.scopes[node], getattr(node.target, "__name__", node.target))
-
-
-def _viewed(watch: Watch) -> set[fx.Node]:
+def _viewed(graph: fx.Graph) -> set[fx.Node]:
     """Return the nodes whose strides may reach a view. A layer's output has strides of its own."""
     viewed: set[fx.Node] = set()
-    for node in reversed(watch.graph.nodes):
-        call = call_of(node, watch.model)
-        if node.target in ("view", "view_as") or (
-            node in viewed and not (call and call.function in LAYERS)
-        ):
+    for node in reversed(graph.nodes):
+        if node.target in ("view", "view_as") or (node in viewed and not is_layer(node)):
             viewed.update(node.all_input_nodes)
     return viewed

@@ -23,7 +23,7 @@ class FoldedNorm(nn.Module):
     def __init__(self, activation: str | tuple[str, float] | None, contiguous: bool) -> None:
         super().__init__()
         name, *settings = activation if isinstance(activation, tuple | list) else (activation,)
-        self.act = _ACTIVATIONS[name](*settings)  # type: ignore[index]
+        self.act = _ACTIVATIONS[name](*settings)
         self.contiguous = contiguous
 
     # TorchScript has no keyword-only arguments with defaults.

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from typing import TypeVar
 
@@ -97,10 +97,27 @@ def _load(model: nn.Module, state: State, pairs: list[FoldedPair]) -> None:
 
     _check_ties(model, state)
     try:
-        model.load_state_dict(state, strict=True)
+        model.load_state_dict(_with_versions(state, model), strict=True)
     except RuntimeError as error:
         problems = " ".join(str(error).partition("\n")[2].split())
         raise FoldError(f"it does not fit the model. {problems}") from None
+
+
+def _with_versions(state: State, model: nn.Module) -> State:
+    """Add the versions of the modules, which some insist on, if the keys are of those versions.
+
+    Otherwise modules get to convert older keys. Norms always do: they supply a missing counter.
+    """
+    own, versioned = model.state_dict(), OrderedDict(state)
+    if all(key in state or key.endswith("num_batches_tracked") for key in own):
+        versions = vars(own).get("_metadata", {})
+        norms = {
+            name
+            for name, m in model.named_modules(remove_duplicate=False)
+            if hasattr(m, "num_batches_tracked")
+        }
+        vars(versioned)["_metadata"] = {k: v for k, v in versions.items() if k not in norms}
+    return versioned
 
 
 def _check_layer(layer: nn.Module, pair: FoldedPair) -> None:

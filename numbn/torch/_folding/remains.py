@@ -9,7 +9,7 @@ import operator
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx, nn
@@ -71,7 +71,7 @@ def dissect(norm: nn.Module, absent: Collection[str] | None = None) -> Parts:
         graph.output(
             graph.create_node("call_method", "contiguous", (graph.placeholder("input"),), name=_GAP)
         )
-        return Parts(vars(norm)["eps"], _RANKS, None if isinstance(norm, Norm) else graph)
+        return Parts(cast(float, norm.eps), _RANKS, None if isinstance(norm, Norm) else graph)
 
     stand_in = copied(norm).eval()
     graph = _trace(stand_in, absent)
@@ -93,10 +93,10 @@ def take_out(norm: nn.Module, parts: Parts, *, contiguous: bool = False) -> None
         new: nn.Module = FoldedNorm(getattr(norm, "activation", None), contiguous)
     else:
         new = _module(norm, parts.rest, contiguous)
+    norm.__class__ = type(new)
     for name in STATE:
         if hasattr(norm, name):
             delattr(norm, name)
-    norm.__class__ = type(new)
     vars(norm).update(vars(new) | vars(norm))
     for name, child in new.named_children():
         if name not in norm._modules:
@@ -125,7 +125,7 @@ class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(self, absent: Collection[str] | None) -> None:
-        super().__init__(autowrap_modules=())
+        super().__init__()
         self._absent = absent
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
@@ -201,18 +201,19 @@ def _ranks(found: Normalization, norm: nn.Module, graph: fx.Graph) -> list[int]:
             values = torch.randn(array.shape, generator=generator, device="cpu")
             array.data = values.square() / 1000 + 1e-5 if name == "running_var" else values
 
+    mean, var, gamma, beta = arrays
     needed = {*found.constants, *found.steps}
     ranks = []
     for rank in _RANKS:
         with suppress(Exception):  # the steps do not fit such an input
-            shape = (2, len(arrays[0])) + (3,) * (rank - 2)
+            shape = (2, len(mean)) + (3,) * (rank - 2)
             x = torch.randn(shape, generator=generator, device="cpu")
             runner = fx.Interpreter(norm, graph=graph)
             runner.env = {found.input: x}
             for node in graph.nodes:
                 if node in needed or (reads_shapes_only(node) and node.args[0] in runner.env):
                     runner.env[node] = runner.run_node(node)
-            expected = functional.batch_norm(x, *arrays, eps=_eps(found, norm))
+            expected = functional.batch_norm(x, mean, var, gamma, beta, eps=_eps(found, norm))
             torch.testing.assert_close(runner.env[found.steps[-1]], expected, rtol=1e-4, atol=1e-3)
             ranks.append(rank)
     return ranks

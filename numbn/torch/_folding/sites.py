@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import fx, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..._folding.algebra import FoldError
 from .calls import LAYERS, call_of, reads_shapes_only
@@ -81,7 +80,7 @@ class Sites:
         inside = {node for call in calls for node in call.nodes}
         for name in STATE:
             self._check_own(path, name, inside.__contains__)
-        if self.modules[path].training and isinstance(self.modules[path], _BatchNorm):
+        if self.modules[path].training:
             raise FoldError("it is in training mode, until you call model.eval()")
         arrays = [attributes.get(key(path, name)) for name in ARRAYS]
         if getattr(self.modules[path], "running_var", None) is None:
@@ -90,17 +89,21 @@ class Sites:
             raise FoldError("its calls differ in the arguments that they leave out")
         parts = dissect(self.modules[path], calls[0].absent)
         found = [Normalization.among(call.nodes, filter(None, arrays)) for call in calls]
-        if not all(self._is_batch_norm(each, parts) for each in found):
+        if not all(self._is_batch_norm(each, arrays, parts) for each in found):
             raise FoldError("on this input it is no plain batch norm")
 
         self.parts[path] = parts
         self.normalizing[path] = {step for each in found for step in each.steps}
         self.norms[path] = [self._as_one_call(each, arrays, parts.eps) for each in found]
 
-    def _is_batch_norm(self, found: Normalization, parts: Parts) -> bool:
-        """Arithmetic could also broadcast its input, or widen its type."""
+    def _is_batch_norm(self, found: Normalization, arrays: list[Any], parts: Parts) -> bool:
         if not found.steps:
             return False
+        call = call_of(found.steps[0], self._watch.model)
+        if call and call.function == "batch_norm":
+            given = [call.arguments.get(name) for name in ARRAYS]
+            return len(found.steps) == 1 and given == arrays
+        # Arithmetic could also broadcast its input, or widen its type.
         x, y = (self._watch.run.tensors.get(node) for node in (found.input, found.steps[-1]))
         return bool(
             x and y and (x.shape, x.dtype) == (y.shape, y.dtype) and len(x.shape) in parts.ranks
@@ -109,6 +112,8 @@ class Sites:
     def _as_one_call(self, found: Normalization, arrays: list[Any], eps: float) -> fx.Node:
         """Put `F.batch_norm` in place of the steps, so that a frozen norm folds whole or stays."""
         *others, last = found.steps
+        if last.target is functional.batch_norm:
+            return last
         last.args, last.kwargs = (found.input, *arrays), {"eps": eps}
         last.op, last.target = "call_function", functional.batch_norm
         for step in reversed(others):
@@ -150,7 +155,7 @@ def _ties(model: nn.Module) -> dict[str, str]:
     """Return another name for each tensor that has several, not counting a module's own aliases."""
     names = defaultdict(list)
     for path, module in model.named_modules():
-        for name, tensor in (module._parameters | module._buffers).items():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 names[id(tensor)].append(key(path, name))
     tied = (group for group in names.values() if len(group) > 1)

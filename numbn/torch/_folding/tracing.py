@@ -159,14 +159,13 @@ class _Tracer(fx.Tracer):
 
     def create_arg(self, a: Any) -> Any:
         """Record how a container is made, where torch.fx would leave a plain dict or list."""
-        kind = type(a)
-        if is_dataclass(kind):
-            args, kwargs = (), {f.name: getattr(a, f.name) for f in fields(a) if f.init}
+        if is_dataclass(type(a)):
+            given = {field.name: getattr(a, field.name) for field in fields(a) if field.init}
+            node = self.create_proxy("call_function", type(a), (), given).node
         elif isinstance(a, dict | list) and _is_made_from_its_items(a):
-            args, kwargs = (_plain(a),), {}
+            node = self.create_proxy("call_function", type(a), (_plain(a),), {}).node
         else:
             return super().create_arg(a)
-        node = self.create_proxy("call_function", kind, args, kwargs).node
         node.meta["is_wrapped"] = True  # unpickling traces again, and must see one call
         return node
 

@@ -8,9 +8,8 @@ model.
 import gc
 import inspect
 import operator
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,33 +32,35 @@ class NormCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Watch(Trace):
-    attributes: dict[str, fx.Node]  # the parameters and buffers that were read
-    norm_calls: dict[str, list[NormCall]]
-    escaped: set[str]  # the attributes that the copy read from the original
+    inputs: set[fx.Node] = field(default_factory=set)  # the example's tensors
+    attributes: dict[str, fx.Node] = field(default_factory=dict)  # those that were read
+    norm_calls: dict[str, list[NormCall]] = field(default_factory=dict)
+    escaped: set[str] = field(default_factory=set)  # attributes that were read from the original
 
 
-def watch(original: nn.Module, model: nn.Module, args: Any, kwargs: Any, failure: str) -> Watch:
+def watch(original: nn.Module, model: nn.Module, args: Any, kwargs: Any, when: str) -> Watch:
     """Run `model`, a copy of `original` that is good for nothing else afterwards."""
     args, kwargs = copied((args, kwargs))
-    watcher = _Watcher(original, model)
+    watcher = _Watcher(original, model, tensors_in((args, kwargs)))
     with same_random_numbers(model), torch.compiler.set_stance("force_eager"):
         try:
             with watcher, _Beneath(watcher):
                 result = model(*args, **kwargs)
         except Exception as error:  # it comes from the user's code
-            raise FoldError(f"{failure}: {error}") from error
+            raise FoldError(f"the model fails {when}: {error}") from error
     watcher.finish(result)
     return watcher.watch
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, original: nn.Module, model: nn.Module) -> None:
+    def __init__(self, original: nn.Module, model: nn.Module, inputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self.watch = Watch(model, fx.Graph(), {}, {}, Run(), {}, defaultdict(list), set())
-        self.is_inside_call = False
+        self.watch = Watch(model, fx.Graph(), {}, {}, Run())
+        self._is_inside_call = False
         self._nodes = WeakIdKeyDictionary()  # the node that last gave each tensor
         self._own, self._originals = _names(model), _names(original)
         self._scopes: list[tuple[str, bool, list[fx.Node]]] = [("", False, [])]
+        self.watch.inputs.update(map(self._argument, inputs))
         for path, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(partial(self._enter, path), with_kwargs=True)
@@ -69,9 +70,9 @@ class _Watcher(TorchFunctionMode):
         return self.call(func, args, kwargs or {})
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.is_inside_call:
+        if self._is_inside_call:
             return function(*args, **kwargs)
-        self.is_inside_call = True
+        self._is_inside_call = True
         try:
             tensors = tensors_in((args, kwargs))
             arguments = fx.node.map_aggregate((args, kwargs), self._argument)
@@ -88,7 +89,7 @@ class _Watcher(TorchFunctionMode):
                     self._bind(tensor, self._add(operator.getitem, (node, index), {}))
             return result
         finally:
-            self.is_inside_call = False
+            self._is_inside_call = False
 
     def finish(self, result: Any) -> None:
         outputs = tensors_in(result)
@@ -144,7 +145,7 @@ class _Watcher(TorchFunctionMode):
         self._scopes.append((path, bool(function_of(module)), nodes))
         if is_norm(module):
             absent = frozenset[str]() if function_of(module) else _absent(module, args, kwargs)
-            self.watch.norm_calls[path].append(NormCall(absent, nodes))
+            self.watch.norm_calls.setdefault(path, []).append(NormCall(absent, nodes))
 
     def _leave(self, *_: Any) -> None:
         self._scopes.pop()

@@ -5,6 +5,16 @@ import pytest
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
+IMAGES = (2, 4, 4, 4)  # equal lengths, so that a wrong axis gives wrong numbers and no error
+
+
+def conv(**options):
+    return nn.Conv2d(4, 4, **{"kernel_size": 1} | options)
+
+
+def norm(**options):
+    return nn.BatchNorm2d(4, **options)
+
 
 class Net(nn.Module):
     """A model of these modules and tensors, whose forward is `function(self, x)`."""

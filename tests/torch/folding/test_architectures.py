@@ -117,7 +117,7 @@ OTHERS = {
     "transformers MobileViTV2": from_transformers("MobileViTV2", CLASSIFIER, width_multiplier=0.5),
     "transformers RegNet": from_transformers("RegNet", CLASSIFIER, depths=[1, 1, 1, 1]),
     "transformers Levit": from_transformers("Levit", CLASSIFIER, ONLY_224, depths=[1, 1, 1]),
-    "transformers Cvt": from_transformers("Cvt", CLASSIFIER, depth=[1, 1, 1]),
+    "transformers Cvt": from_transformers("Cvt", CLASSIFIER, depth=[1, 2, 3]),
     "transformers SwiftFormer": from_transformers("SwiftFormer", CLASSIFIER),
     "transformers Segformer": from_transformers("Segformer", "ForSemanticSegmentation"),
 }

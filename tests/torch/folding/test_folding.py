@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import given, settings
@@ -19,17 +21,19 @@ from numbn.fold import FoldError  # noqa: E402
 from numbn.torch import fold  # noqa: E402
 
 from ...folding.checkpoints.models import randomized  # noqa: E402
-from .models import Frozen, Net, NormAct, ResNet18, noise, snapshot, trained_resnet_18  # noqa: E402
-
-IMAGES = (2, 4, 4, 4)  # equal lengths, so that a wrong axis gives wrong numbers and no error
-
-
-def conv(**options):
-    return nn.Conv2d(4, 4, **{"kernel_size": 1} | options)
-
-
-def norm(**options):
-    return nn.BatchNorm2d(4, **options)
+from .. import architectures  # noqa: E402
+from .models import (  # noqa: E402
+    IMAGES,
+    Frozen,
+    Net,
+    NormAct,
+    ResNet18,
+    conv,
+    noise,
+    norm,
+    snapshot,
+    trained_resnet_18,
+)
 
 
 def checked(model, shape=IMAGES, *, prepare=randomized):
@@ -375,6 +379,43 @@ class TestGuards:
         model = Net(lambda m, x: m.c(x * 0.5), c=conv()).eval()
         folded, _ = fold(model, x := torch.ones(IMAGES, dtype=torch.uint8))
         assert_close(folded(x), model(x))
+
+
+@dataclass
+class Record:
+    y: object
+
+
+class Results(dict):
+    pass
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+class TestOutputTypes:
+    def test_containers_keep_their_types_in_every_copy(self):
+        def forward(m, x):
+            y = m.bn(m.c(x))
+            return Results(a=OrderedDict(y=y), b=Record([y]), c=Pair(y, None))
+
+        model, x = randomized(Net(forward, c=conv(), bn=norm())), noise(*IMAGES)
+        folded, _ = fold(model, x)
+        for result in (folded, copy.deepcopy(folded), pickle.loads(pickle.dumps(folded))):
+            found = result(x)
+            assert list(map(type, [found, *found.values()])) == [Results, OrderedDict, Record, Pair]
+            assert type(found["b"].y) is list
+            assert_close(found["b"].y, model(x)["b"].y)
+
+    def test_a_model_of_transformers_has_its_logits(self):
+        library = architectures.transformers()
+        config = library.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+        model, x = randomized(library.ResNetForImageClassification(config)), noise(2, 3, 16, 16)
+        folded, report = fold(model, x)
+        assert report.folded
+        for result in (folded, pickle.loads(pickle.dumps(folded))):
+            assert type(result(x)) is type(model(x))
+            assert_close(result(x).logits, model(x).logits)
 
 
 class TestTypes:

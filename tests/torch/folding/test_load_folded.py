@@ -12,7 +12,16 @@ from numbn import fold  # noqa: E402
 from numbn.torch import load_folded  # noqa: E402
 
 from ...folding.checkpoints.models import plan, randomized, save  # noqa: E402
-from .models import Frozen, NormAct, ResNet18, noise, snapshot, trained_resnet_18  # noqa: E402
+from .models import (  # noqa: E402
+    Frozen,
+    NormAct,
+    ResNet18,
+    RunningNorms,
+    noise,
+    norms_of,
+    snapshot,
+    trained_resnet_18,
+)
 
 both_modes = pytest.mark.parametrize("keep_norms", [False, True])
 RESNET_PAIRS = plan("*conv*:*bn*", "*downsample.0:*downsample.1")
@@ -71,13 +80,40 @@ def test_a_trained_resnet_18_keeps_its_logits(tmp_path, keep_norms):
 def test_other_norms_keep_what_else_they_do(folded, norm, keep_norms):
     trained = randomized(build(norm))
     path = folded(trained.state_dict(), keep_norms=keep_norms)
-    assert_close(load_folded(build(norm), path)(X), trained(X))
+    loaded = load_folded(build(norm), path)
+    with RunningNorms() as running:
+        found = loaded(X)
+    assert_close(found, trained(X))
+    assert running.count == len(norms_of(loaded)) == 1 + keep_norms
 
 
-def test_loading_twice_changes_nothing(folded):
+def test_a_norm_with_a_hook_stays_and_passes_its_input_on(folded):
+    trained, model = randomized(build()), build()
+    for each in (trained, model):
+        each[1].register_forward_hook(lambda norm, args, y: y * len(norm.running_var))
+    assert_close(load_folded(model, folded(trained.state_dict()))(X), trained(X))
+
+
+def test_an_eps_that_only_the_code_has_is_checked(folded):
+    path = folded(randomized(build(Frozen)).state_dict(), plan("0:1", eps=1e-3))
+    refuses(build(Frozen), path, "eps is 1e-05, but the fold took 0.001")
+
+
+def test_a_module_gets_the_version_that_it_insists_on(folded):
+    class Versioned(nn.Sequential):
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            assert metadata["version"] == 1
+
     trained = randomized(build())
+    state = {k: t for k, t in trained.state_dict().items() if "num_batches" not in k}
+    assert_close(load_folded(Versioned(*build()), folded(state))(X), trained(X))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, NormAct, numbn.torch.BatchNorm2d])
+def test_loading_twice_changes_nothing(folded, norm):
+    trained = randomized(build(norm))
     path = folded(trained.state_dict())
-    assert_close(load_folded(load_folded(build(), path), path)(X), trained(X))
+    assert_close(load_folded(load_folded(build(norm), path), path)(X), trained(X))
 
 
 def test_the_folded_state_dict_is_found_in_a_checkpoint(folded):
