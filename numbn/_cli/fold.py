@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from .._folding.adapters import FORMATS
+from .._folding.adapters import FORMATS, holds_graph
+from .._folding.algebra import FoldError
 from .._folding.checkpoints.formats import SUFFIXES, format_of
 from . import fold_graph, fold_weights, options
 
@@ -11,6 +12,7 @@ SUMMARY = "fold batch norms into the layers beside them, and write a new file"
 EXAMPLES = """\
 examples:
   numbn fold model.onnx -o folded.onnx --verify
+  numbn fold model.keras -o folded.keras
   numbn fold frozen.pb -o folded.pb --outputs logits
   numbn fold model.safetensors -o folded.safetensors --plan plan.json
   numbn fold model.pth -o folded.pth --eps 1e-5 --keep-norms \\
@@ -22,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help=f"a graph ({', '.join(FORMATS)}) or a weights file ({', '.join(SUFFIXES)})",
+        help=f"a graph or a whole Keras model ({', '.join(FORMATS)}), or a weights file "
+        f"({', '.join(SUFFIXES)})",
     )
     options.add_output(parser, "the folded model, in the same format")
     parser.add_argument("--dry-run", action="store_true", help="fold and report, but write nothing")
@@ -37,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif not arguments.output:
         arguments.parser.error("name the output with -o, or use --dry-run")
     model = Path(arguments.model)
-    if model.suffix.lower() in FORMATS:
+    if _is_graph(model, arguments):
         _forbid(arguments, fold_weights.OPTIONS, "weights files")
         return fold_graph.run(arguments)
     format_of(model)  # before asking for pairs that would not help
@@ -45,7 +48,20 @@ def run(arguments: argparse.Namespace) -> int:
     return fold_weights.run(arguments)
 
 
+def _is_graph(model: Path, arguments: argparse.Namespace) -> bool:
+    suffix = model.suffix.lower()
+    if suffix not in FORMATS or suffix not in SUFFIXES:
+        return suffix in FORMATS
+    try:
+        return holds_graph(model)
+    except (FoldError, OSError):  # the route that the options ask for will say what is wrong
+        return not _given(arguments, fold_weights.OPTIONS)
+
+
+def _given(arguments: argparse.Namespace, options: tuple[str, ...]) -> list[str]:
+    return [o for o in options if getattr(arguments, o) is not arguments.parser.get_default(o)]
+
+
 def _forbid(arguments: argparse.Namespace, options: tuple[str, ...], meant_for: str) -> None:
-    for option in options:
-        if getattr(arguments, option) is not arguments.parser.get_default(option):
-            arguments.parser.error(f"--{option.replace('_', '-')} is for {meant_for}")
+    for option in _given(arguments, options):
+        arguments.parser.error(f"--{option.replace('_', '-')} is for {meant_for}")

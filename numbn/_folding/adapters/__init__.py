@@ -2,7 +2,7 @@
 
 from .api import fold, recalibrate, to_training
 from .files import GraphFile, Outcome, fold_file
-from .registry import FORMATS, ONNX
+from .registry import FORMATS, ONNX, holds_graph
 
 __all__ = [
     "FORMATS",
@@ -11,6 +11,7 @@ __all__ = [
     "Outcome",
     "fold",
     "fold_file",
+    "holds_graph",
     "onnx",
     "recalibrate",
     "to_training",

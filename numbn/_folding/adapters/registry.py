@@ -1,14 +1,17 @@
 """The graph formats."""
 
 import importlib
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
+
+from ..._common import require
 
 
 class Format(NamedTuple):
     adapter: str  # its package here
     suffix: str
-    message: str  # by name, since TensorFlow and TensorBoard each have a GraphDef class
+    message: str  # by name, since TensorFlow and TensorBoard each have a GraphDef class; or empty
     package: str  # what reads its files
     extra: str  # of numbn, which brings that package
 
@@ -23,5 +26,13 @@ FORMATS = {
     for format in (
         Format("onnx", ONNX, "ModelProto", "onnx", "onnx"),
         Format("graphdef", ".pb", "GraphDef", "tensorboard", "tensorflow"),
+        *(Format("keras", suffix, "", "h5py", "h5") for suffix in (".keras", ".h5", ".hdf5")),
     )
 }
+
+
+def holds_graph(path: Path) -> bool:
+    """Look into a file whose suffix is also that of weights files."""
+    format = FORMATS[path.suffix.lower()]
+    require(format.package, extra=format.extra, purpose=f"reading {path.suffix} files")
+    return format.load("files").holds_model(path)

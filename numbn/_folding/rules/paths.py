@@ -111,7 +111,7 @@ class Descent(NamedTuple):
 def consumer(node: Node, scaling: Scaling) -> Descent:
     value, channels = node.output, Channels.of(scaling)
     clamps: dict[Node, Channels] = {}
-    paddings = []
+    paddings: list[Node] = []
     while True:
         node = _sole_consumer(value)
         if value not in node.inputs:  # it is a setting, such as a dropout's ratio

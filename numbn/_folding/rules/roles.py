@@ -83,6 +83,7 @@ class Norm:
     mean: Array
     var: Array
     eps: float
+    adjustable: bool = True  # false if the node has no place for a gamma or for a beta
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,8 @@ class Scaling:
     def as_norm(self) -> Norm:
         """Return the norm with the gamma and beta that make it compute the map."""
         assert self.norm is not None
+        if not self.norm.adjustable:
+            raise FoldError("the norm there lacks the gamma or beta to take it")
         norm, scale, shift = self.norm, self.map.scale, self.map.shift
         gamma = scale * np.sqrt(norm.var.astype(np.float64) + norm.eps)
         beta = shift + scale * norm.mean.astype(np.float64)

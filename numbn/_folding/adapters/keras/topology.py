@@ -1,0 +1,250 @@
+"""A model's config as layers, their calls, and the tensors between those.
+
+The objects here point into the JSON, so that an edit changes nothing else in it.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from ...algebra import FoldError
+from ...rules import Shape
+from . import limits
+from .hdf5 import Weight
+
+Json: TypeAlias = Any
+
+INPUT = "InputLayer"
+NORM = "BatchNormalization"
+WEIGHTED = ("Conv", "ConvTranspose", "DepthwiseConv", "SeparableConv", "Dense", NORM)
+_MODELS = ("Functional", "Model", "Sequential")
+_OPERATORS = {  # `a + b` and `a - b` in Keras 2
+    "__operators__.add": "Add",
+    "math.add": "Add",
+    "math.subtract": "Subtract",
+}
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """A place where the config names an output of a call."""
+
+    reference: list[Any]  # it starts with the layer's name, and the numbers of the call and output
+    wrapper: Json = None  # Keras 3 puts one around the reference
+    source: "Call" = field(init=False, repr=False)
+
+    @property
+    def output(self) -> int:
+        return self.reference[2]
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.wrapper and self.wrapper["config"].get("shape"))
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    layer: "Layer" = field(repr=False)
+    inputs: list[Tensor]
+    obstacle: str = ""  # if it has arguments that are no tensors
+
+
+class Layer:
+    """An entry of a model's list of layers, or the model at the top."""
+
+    def __init__(self, entry: Json, prefix: str) -> None:
+        self.entry = entry
+        self.name: str = entry.get("name") or self.config.get("name") or entry["class_name"]
+        if max(len(self.name), len(entry["class_name"])) > limits.NAME:
+            raise FoldError(f"a layer's name is longer than the limit of {limits.NAME} characters")
+        self.path = prefix + self.name
+        # "Conv2DTranspose" is of the family "ConvTranspose", and has two spatial axes.
+        kind = _kind(entry)
+        self.family = re.sub("[123]D", "", kind)
+        self.spatial = int(found[0]) if (found := re.search("[123](?=D)", kind)) else 0
+        self.calls: list[Call] = []
+        self.body: Model | None = None
+        self.weights: list[Weight] | None = None  # if `storage` can tell which they are
+        self.shared = False  # with another model or layer, which holds it too
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return config if isinstance(config := self.entry["config"], dict) else {}
+
+    @property
+    def channels_first(self) -> bool:
+        return self.config.get("data_format") == "channels_first"
+
+    @property
+    def is_operation(self) -> bool:
+        """Keras 3 lists `a + b` and the like among the layers, but does not count them as such."""
+        return str(self.entry.get("module")).startswith("keras.src.ops.")
+
+    @property
+    def policy(self) -> str:
+        """The name of the types that it computes in."""
+        if self.body and self.body.outputs:
+            return self.body.outputs[0].source.layer.policy
+        policy = self.config.get("dtype") or "float32"
+        return policy if isinstance(policy, str) else str(policy["config"].get("name"))
+
+
+class Model:
+    def __init__(self, owner: Layer, prefix: str) -> None:
+        self.owner = owner
+        self.is_sequential = owner.family == "Sequential"
+        # Before Keras 2.2.3, a Sequential's config was just the list.
+        self.entries: list[Json] = owner.config["layers"] if owner.config else owner.entry["config"]
+        self.layers = [Layer(entry, prefix) for entry in self.entries]
+        self.unlisted_input: Layer | None = None
+        for layer in self.layers:
+            if layer.family in _MODELS:
+                layer.body = Model(layer, f"{layer.path}/")
+        self.inputs, self.outputs = self._chain(prefix) if self.is_sequential else self._connect()
+
+    def __iter__(self) -> Iterator[Layer]:
+        """Yield the layers at every depth."""
+        for layer in self.layers:
+            yield layer
+            yield from layer.body or ()
+
+    def _chain(self, prefix: str) -> tuple[list[Tensor], list[Tensor]]:
+        layers = self.layers
+        if not layers or layers[0].family != INPUT:
+            shape = layers[0].config.get("batch_input_shape") if layers else None
+            config = {"batch_shape": shape or self.owner.config.get("build_input_shape")}
+            self.unlisted_input = Layer({"class_name": INPUT, "config": config}, prefix)
+            layers = [self.unlisted_input, *layers]
+        tensors: list[Tensor] = []
+        for layer in layers:
+            layer.calls = [Call(layer, tensors[-1:])]
+            tensors.append(Tensor([layer.name, 0, 0]))
+            tensors[-1].source = layer.calls[0]
+        return tensors[:1], tensors[-1:]
+
+    def _connect(self) -> tuple[list[Tensor], list[Tensor]]:
+        by_name = {layer.name: layer for layer in self.layers}
+        if len(by_name) < len(self.layers):
+            raise FoldError(f"two layers of {self.owner.name!r} have the same name")
+        for layer in self.layers:
+            nodes = layer.entry["inbound_nodes"]
+            layer.calls = [_call(layer, node) for node in nodes] or [Call(layer, [])]
+        inputs, outputs = (
+            [leaf for leaf in _leaves(self.owner.config[key]) if isinstance(leaf, Tensor)]
+            for key in ("input_layers", "output_layers")
+        )
+        read = [tensor for layer in self.layers for call in layer.calls for tensor in call.inputs]
+
+        # A nested model's calls are counted from 0 or 1, by its class and the version of Keras.
+        # Each is used somewhere, so the least number is the first. Keras 3 adds 1 for outputs only.
+        numbers = {tensor: tensor.reference[1] for tensor in (*read, *inputs, *outputs)}
+        if any(tensor.wrapper for tensor in read):
+            for tensor in outputs:
+                numbers[tensor] -= "input_layers" in by_name[tensor.reference[0]].config
+        first: dict[str, int] = {}
+        for tensor, number in numbers.items():
+            first[tensor.reference[0]] = min(number, first.get(tensor.reference[0], number))
+        for tensor, number in numbers.items():
+            if (name := tensor.reference[0]) not in by_name:
+                raise FoldError(f"its config uses the layer {name[: limits.NAME]!r}, but lacks it")
+            calls = by_name[name].calls
+            tensor.source = calls[number - first[name] if len(calls) > 1 else 0]
+        return inputs, outputs
+
+
+def parse(text: str | bytes) -> Model:
+    try:
+        entry = json.loads(text)
+    except RecursionError:
+        raise limits.too_deep("config is") from None
+    except ValueError as error:
+        raise FoldError(f"its config is not JSON ({error})") from None
+    shared = {_identity(found) for found in objects(entry) if "shared_object_id" in found}
+    top = Layer(entry, "")
+    if top.family not in _MODELS or (top.config and "layers" not in top.config):
+        raise FoldError(
+            f"it holds a subclassed model, {entry['class_name']!r}, whose topology is in its "
+            "code. Call its save_weights, and fold that file with `numbn plan`"
+        )
+    model = Model(top, "")
+    for layer in model:
+        layer.shared = _identity(layer.entry) in shared
+    return model
+
+
+def objects(config: Json) -> Iterator[Json]:
+    """Yield everything in `config` that Keras would make an object of."""
+    pending = [(config, 1)]
+    while pending:
+        item, depth = pending.pop()
+        if depth > limits.DEPTH:
+            raise limits.too_deep("config is")
+        if isinstance(item, dict) and "class_name" in item and isinstance(item.get("config"), dict):
+            yield item
+        members = item.values() if isinstance(item, dict) else item
+        pending += [(member, depth + 1) for member in members if isinstance(member, dict | list)]
+
+
+def shape_of(sizes: Json) -> Shape:
+    if not isinstance(sizes, list) or not all(isinstance(n, int | None) for n in sizes):
+        return None
+    return tuple(size if size and size > 0 else None for size in sizes)
+
+
+def _identity(entry: Json) -> str:
+    """Keras may mark only the later ones of an object's entries as shared."""
+    config = entry["config"]
+    return repr((entry["class_name"], isinstance(config, dict) and config.get("name")))
+
+
+def _kind(entry: Json) -> str:
+    """Return the name of the class if it is Keras's own layer, or does what that one does."""
+    name, config = entry["class_name"], entry["config"]
+    if not re.match(r"(tf_)?keras(\.|$)", str(entry.get("module", "keras"))):
+        return ""
+    if re.fullmatch(f"(Sync)?{NORM}(V[12])?", name):
+        return NORM
+    if name == "TFOpLambda":
+        return _OPERATORS.get(config.get("function"), "")
+    # An operation has no "trainable", and may have a layer's name but another meaning.
+    return name if name in (INPUT, *_MODELS, "Add", "Subtract") or "trainable" in config else ""
+
+
+def _call(layer: Layer, node: Json) -> Call:
+    if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:  # Keras 3
+        keywords = [node["kwargs"]]
+        leaves = list(_leaves([node["args"], keywords]))
+    else:  # Keras 2 repeats the keywords after each tensor of the first argument
+        leaves = list(_leaves(node))
+        references = (leaf.reference for leaf in leaves if isinstance(leaf, Tensor))
+        keywords = [reference[3] for reference in references if len(reference) == 4]
+        leaves += _leaves(keywords)
+    call = Call(layer, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+    if any(given.get("training") for given in keywords):
+        call.obstacle = "it is called with training=True"
+    elif any(not isinstance(leaf, Tensor | None) and leaf is not False for leaf in leaves):
+        call.obstacle = "it is called with a constant argument"
+    return call
+
+
+def _leaves(item: Json) -> Iterator[Tensor | Json]:
+    """Flatten arguments in the order in which Keras does."""
+    match item:
+        case {"class_name": "__keras_tensor__", "config": {"keras_history": reference}}:
+            yield Tensor(reference, item)
+        case {"class_name": "__tuple__", "config": members}:
+            yield from _leaves(members)
+        case ["_CONSTANT_VALUE", -1, _, *keywords]:
+            yield True
+            yield from _leaves(keywords)
+        case [str(), int(), int()] | [str(), int(), int(), dict()]:
+            yield Tensor(item)
+        case dict():
+            yield from _leaves([item[key] for key in sorted(item)])
+        case list():
+            for member in item:
+                yield from _leaves(member)
+        case _:
+            yield item
