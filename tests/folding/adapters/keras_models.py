@@ -204,7 +204,7 @@ class RandomNet(Net):
         elif all(len({*sizes} - {1}) < 2 for sizes in zip(*shapes, strict=True)):
             y = self.op(self.pick(["Add", "Average", "Subtract"][: 5 - len(terms)]), *terms)
         else:
-            y = terms[0]
+            y = self._linear(x)
         return self._norm(y) if self.chance(0.7) else y
 
     def _plain(self, x, _):

@@ -208,8 +208,9 @@ def _kind(entry: Json) -> str:
         return NORM
     if name == "TFOpLambda":
         return _OPERATORS.get(config.get("function"), "")
-    # An operation has no "trainable", and may have a layer's name but another meaning.
-    return name if name in (INPUT, *_MODELS, "Add", "Subtract") or "trainable" in config else ""
+    # An operation has neither of these settings, and may have a layer's name but another meaning.
+    is_layer = "trainable" in config or "dtype" in config
+    return name if is_layer or name in (*_MODELS, "Add", "Subtract") else ""
 
 
 def _call(layer: Layer, node: Json) -> Call:
