@@ -22,7 +22,12 @@ _ACTIVATIONS = (None, "relu", "relu6")
 
 
 def into_previous(
-    weight: ArrayLike, bias: ArrayLike | None, norm: ScaleShift, layout: Layout
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    norm: ScaleShift,
+    layout: Layout,
+    *,
+    _overwrite: bool = False,
 ) -> tuple[Array, Array]:
     """Fold `norm` into the layer that feeds it, and return the new weight and bias.
 
@@ -43,7 +48,7 @@ def into_previous(
     with np.errstate(all="ignore"):  # rounding refuses an overflow
         new_bias = scale * bias.astype(np.float64).ravel() + shift
     return (
-        _scaled(weight, scale.reshape(len(taps), -1, 1), layout),
+        _scaled(weight, scale.reshape(len(taps), -1, 1), layout, _overwrite),
         rounded(new_bias.reshape(bias.shape), bias.dtype, "bias"),
     )
 
@@ -58,6 +63,7 @@ def into_next(
     stride: PerAxis = 1,
     dilation: PerAxis = 1,
     flatten: str | None = None,
+    _overwrite: bool = False,
 ) -> tuple[Array, Array]:
     """Fold `norm` into the layer that it feeds, and return the new weight and bias.
 
@@ -80,7 +86,8 @@ def into_next(
     with np.errstate(all="ignore"):
         response = np.einsum(taps, range(taps.ndim), shift[:, 0], [0, 2], [0, 1], dtype=np.float64)
         new_bias = response.reshape(bias.shape) + bias.astype(np.float64)
-    return _inputs_scaled(weight, norm, layout, flatten), rounded(new_bias, bias.dtype, "bias")
+    new_weight = _inputs_scaled(weight, norm, layout, flatten, _overwrite)
+    return new_weight, rounded(new_bias, bias.dtype, "bias")
 
 
 def scale_into_next(
@@ -133,17 +140,22 @@ def _as_bias(bias: ArrayLike | None, outputs: tuple[int, ...], weight: Array) ->
     return bias
 
 
-def _scaled(weight: Array, scale: Array, layout: Layout) -> Array:
-    """Return `weight` times a `scale` that broadcasts over (group, output, input)."""
-    result = np.empty_like(weight)
+def _scaled(weight: Array, scale: Array, layout: Layout, overwrite: bool) -> Array:
+    """Return `weight` times a `scale` that broadcasts over (group, output, input).
+
+    To `overwrite` it saves a copy, for a caller that has just read it from a file.
+    """
+    result = weight if overwrite else np.empty_like(weight)
     source, target = (layout._by_group(array, len(scale)) for array in (weight, result))
     multiply(source, np.expand_dims(scale, tuple(range(3, source.ndim))), out=target)
     return result
 
 
-def _inputs_scaled(weight: Array, norm: ScaleShift, layout: Layout, flatten: str | None) -> Array:
+def _inputs_scaled(
+    weight: Array, norm: ScaleShift, layout: Layout, flatten: str | None, overwrite: bool = False
+) -> Array:
     """Return the weight of the layer after `norm`, with the norm's scale inside."""
     taps = layout._by_group(weight, norm.scale.size)
     scale = per_input(norm.scale, taps, layout, flatten)
     check_scaled_inputs(taps, norm, layout, flatten)
-    return _scaled(weight, scale, layout)
+    return _scaled(weight, scale, layout, overwrite)

@@ -70,7 +70,7 @@ def _check_float16_keeps(largest: Array, input_size: Array | float) -> None:
 def _largest(taps: Array, channel_axis: int) -> Array:
     """Return the largest magnitude in each output or input channel, as (group, output, input)."""
     others = tuple(axis for axis in range(1, taps.ndim) if axis != channel_axis)
-    largest = np.abs(taps).max(others, keepdims=True)
+    largest = np.maximum(taps.max(others, keepdims=True), -taps.min(others, keepdims=True))
     return largest.reshape(largest.shape[:3]).astype(np.float64)
 
 

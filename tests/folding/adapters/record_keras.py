@@ -1,4 +1,7 @@
-"""Records tests/data/keras from Keras 3 and tf_keras: `python -m tests.folding.adapters.record_keras`."""
+"""Records tests/data/keras from Keras 3 and tf_keras.
+
+Run `python -m tests.folding.adapters.record_keras`.
+"""
 
 from pathlib import Path
 
