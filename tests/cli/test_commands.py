@@ -97,7 +97,7 @@ def test_only_force_overwrites_and_never_the_input(numbn, command, model):
         (FOLD + " --pair a:b", 1, "pair 2 (a:b): it matches nothing"),
         (FOLD + " --pair conv1:final", 1, "claimed twice"),
         (FOLD + " --framework flax", 1, "found no batch norm"),
-        ("fold model.keras -o out.keras", 1, "model.keras: unknown format"),
+        ("fold model.tflite -o out.tflite", 1, "model.tflite: unknown format"),
         ("plan model.onnx", 1, "graphs, which need no plan"),
         (FOLD.replace("model", "absent"), 1, "absent.npz: No such file"),
         (FOLD.replace("out.npz", "absent/out.npz"), 1, "no such folder"),
@@ -128,6 +128,32 @@ def test_names_cannot_steer_the_terminal(numbn, model):
         text = "".join(numbn(command)[1:])
         assert r"\x1b[2J" in text
         assert "\x1b" not in text
+
+
+@pytest.mark.parametrize("width", [4, 5], ids=["fits", "misleads"])
+def test_one_long_name_does_not_swell_the_output(numbn, width):
+    modules = {
+        f"{name}{n}": size for n in range(50) for name, size in [("conv", (4, 3, 1)), ("bn", 4)]
+    }
+    long = "0" + "x" * 200_000
+    model = save(
+        Path("m.safetensors"), state(**{f"{long}.conv": (4, 3, 1), f"{long}.bn": width} | modules)
+    )
+    for command in ("plan", "plan --json", "fold --dry-run --pair conv*:bn*"):
+        status, out, _ = numbn(command, model, "--eps 0")
+        assert status == 0
+        assert len(out) < model.stat().st_size
+
+
+def test_options_are_read_as_a_plan_is(numbn):
+    assert numbn(FOLD + ":Conv --framework PyTorch").status == 0
+
+
+@posix
+def test_force_keeps_the_mode_of_the_output(numbn):
+    Path("out.npz").touch(0o600)
+    assert numbn(FOLD, "--force").status == 0
+    assert Path("out.npz").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("command", ["", "plan", "fold"])

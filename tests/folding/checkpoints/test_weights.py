@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from numbn import fold
+from numbn import BatchNorm, fold
 from numbn.fold import FoldError
 
 from .models import plan, randomized, state
@@ -132,6 +132,21 @@ def test_other_frameworks_have_one_layout_whatever_the_shape_of_the_norm():
     assert fold.weights(arrays, plan("conv:bn"))[1].folded[0].axes == "oi..."
 
 
+@pytest.mark.parametrize("options", [{}, {"scale": False}, {"scale": False, "shift": False}])
+@pytest.mark.parametrize(("weight", "bias"), [("weight", "bias"), ("kernel", "bias"), ("W", "b")])
+def test_the_state_of_numbns_own_layer_folds_beside_any_weight(weight, bias, options, rng):
+    norm = BatchNorm(3, dtype=np.float64, **options)
+    drawn = {k: rng.uniform(0.5, 2, 3) for k, array in norm.state_dict().items() if array.ndim}
+    norm.load_state_dict(drawn)
+    x, matrix = rng.normal(size=(2, 3, 3))
+    folded, _ = fold.weights(
+        {"fc": {weight: matrix}, "bn": norm.state_dict()},
+        plan(("fc:bn", {"axes": "io"}), framework="chainer" if weight == "W" else None),
+    )
+    assert list(folded) == ["fc"]
+    assert_allclose(x @ folded["fc"][weight] + folded["fc"][bias], norm.eval()(x @ matrix))
+
+
 def test_a_pair_may_state_its_own_axes():
     arrays = {"fc.weight": np.ones((2, 2)), "bn.running_mean": [0, 0], "bn.running_var": [1, 4]}
     folded, _ = fold.weights(arrays, plan(("fc:bn", {"axes": "io"}), eps=0))
@@ -199,7 +214,7 @@ REFUSALS = {
     ),
     "found no batch norm": (fold.weights(PAIR, plan("conv:bn"))[0], "conv:bn"),
     "state the framework": (PAIR | KERAS, "conv:bn"),
-    "flatten the weights": ({"params": {"conv": {}}}, "conv:bn"),
+    "two entries have the path 'a/b'": (PAIR | {"a/b": 1, "a": {"b": 2}}, "conv:bn"),
 }
 
 

@@ -5,6 +5,16 @@ import pytest
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
+IMAGES = (2, 4, 4, 4)  # equal lengths, so that a wrong axis gives wrong numbers and no error
+
+
+def conv(**options):
+    return nn.Conv2d(4, 4, **{"kernel_size": 1} | options)
+
+
+def norm(**options):
+    return nn.BatchNorm2d(4, **options)
+
 
 class Net(nn.Module):
     """A model of these modules and tensors, whose forward is `function(self, x)`."""
@@ -69,6 +79,20 @@ class ResNet18(nn.Module):
     def forward(self, x):
         x = functional.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, 2, 1)
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+
+
+class RunningNorms(torch.overrides.TorchFunctionMode):
+    """Counts the norms that run: PyTorch's function, and the roots of frozen ones."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func in (functional.batch_norm, torch.Tensor.rsqrt)
+        return func(*args, **kwargs or {})
+
+
+def norms_of(model):
+    return {name: m for name, m in model.named_modules() if "running_var" in m._buffers}
 
 
 def noise(*shape, seed=0):
