@@ -134,23 +134,34 @@ def channel_axes_of(
 
 def mask_view(mask: Spec, shape: tuple[int, ...], channel_axes: Axes) -> Spec:
     """The mask as an array of x's `shape`, but for a 1 on the channel axes."""
-    if getattr(mask.dtype, "kind", "") not in tuple("biu"):
-        raise TypeError(f"mask has type {mask.dtype}; it must hold booleans or integers")
-    full = tuple(1 if axis in channel_axes else size for axis, size in enumerate(shape))
-    bare = tuple(size for axis, size in enumerate(shape) if axis not in channel_axes)
-    if mask.shape == bare:
+    mask_type(mask.dtype, getattr(mask.dtype, "kind", "") in tuple("biu"))
+    full = mask_shape(mask.shape, shape, channel_axes)
+    if len(mask.shape) < len(full):
         own = iter(mask.strides)
         strides = [0 if axis in channel_axes else next(own) for axis in range(len(shape))]
-    elif len(mask.shape) == len(full) and all(
-        a in (1, b) for a, b in zip(mask.shape, full, strict=True)
-    ):
-        strides = [step * (size != 1) for size, step in zip(mask.shape, mask.strides, strict=True)]
     else:
+        strides = [step * (size != 1) for size, step in zip(mask.shape, mask.strides, strict=True)]
+    return Spec(full, tuple(strides), mask.dtype)
+
+
+def mask_type(dtype: Any, is_whole: bool) -> None:
+    if not is_whole:
+        raise TypeError(f"mask has type {dtype}; it must hold booleans or integers")
+
+
+def mask_shape(own: tuple[int, ...], shape: tuple[int, ...], channel_axes: Axes) -> tuple[int, ...]:
+    """The shape that a mask of its `own` shape stands for."""
+    full = tuple([1 if axis in channel_axes else size for axis, size in enumerate(shape)])
+    bare = tuple([size for axis, size in enumerate(shape) if axis not in channel_axes])
+    spreads = len(own) == len(full) and all(
+        a == 1 or a == b for a, b in zip(own, full, strict=True)
+    )
+    if not spreads and own != bare:
         raise ValueError(
-            f"mask has shape {mask.shape}, but x of shape {shape} with channel_axis {channel_axes} "
+            f"mask has shape {own}, but x of shape {shape} with channel_axis {channel_axes} "
             f"needs {bare}, or {full} with 1 on any axis to broadcast over"
         )
-    return Spec(full, tuple(strides), mask.dtype)
+    return full
 
 
 def distinct_elements(name: str, spec: Spec) -> None:

@@ -51,14 +51,18 @@ def plan_in(
     arrays: Sequence[Array],
     axes: int | Axes | None,
     results: bool = True,
-    order: Axes | None = None,
+    order_of: Callable[[Array], Axes] | None = None,
 ) -> "Plan":
-    """The plan for arrays that are known to be the library's, and not to overlap."""
-    key = operation, library, axes, results, order, library.key(arrays)
+    """The plan for arrays that are known to be the library's, and not to overlap.
+
+    `order_of` gives the memory order of new outputs, from x's shape and strides.
+    """
+    key = operation, library, axes, results, order_of, library.key(arrays)
     if (plan := _plans.get(key)) is None:
         pairs = zip(operation.arguments, arrays, strict=True)
         specs = {name: library.spec(array) for name, array in pairs if array is not None}
         channel_axis = None if axes is None else checks.integers("channel_axis", axes)
+        order = order_of(arrays[operation.arguments.index("x")]) if order_of else None
         plan = Plan(library, operation, specs, channel_axis, results, order)
         _remember(key, plan)
     return plan
@@ -98,7 +102,7 @@ class Plan:
         results: bool,
         order: Axes | None,
     ) -> None:
-        self.library, self._operation = library, operation
+        self.library, self.operation = library, operation
         specs |= _rows_of(operation, specs.pop("stats")) if "stats" in specs else {}
         self.channel_axes = axes = checks.channel_axes_of(operation, specs, channel_axis)
         for name in filter(specs.__contains__, operation.written):
@@ -139,11 +143,11 @@ class Plan:
         self._launch = library.launcher(work) if sizes[1] else lambda *_: None
 
     def _add(self, name: str, make: Callable[[], Array]) -> None:
-        self._slots[name] = len(self._operation.arguments) + len(self._makers)
+        self._slots[name] = len(self.operation.arguments) + len(self._makers)
         self._makers.append(make)
 
     def _add_results(self, specs: Mapping[str, Spec], shape: tuple[int, ...]) -> dict[str, Spec]:
-        operation, order = self._operation, self._channel_order
+        operation, order = self.operation, self._channel_order
         users = [spec.dtype for name, spec in specs.items() if name not in operation.stats]
         found: dict[str, Spec] = {}
         for name in operation.carriers(operation.results):
@@ -158,7 +162,7 @@ class Plan:
 
     def _operand(self, name: str, spec: Spec) -> Operand:
         """Where the back end finds an array, which may be in a stand-in."""
-        operation, library, order = self._operation, self.library, (*self._outer, *self._row)
+        operation, library, order = self.operation, self.library, (*self._outer, *self._row)
         (carrier,) = operation.carriers((name,))
         slot = self._slots[carrier]
         if carrier != name:
@@ -200,7 +204,7 @@ class Plan:
         self, slots: tuple[Array, ...], settings: tuple[float, ...]
     ) -> tuple[Array, ...]:
         """Maps work in place, so an input is rearranged into an output where one is free."""
-        library, operation, place, dense = self.library, self._operation, self._slots, list(slots)
+        library, operation, place, dense = self.library, self.operation, self._slots, list(slots)
         for name, make in self._stand_ins.items():
             if name not in operation.inputs:
                 dense[place[name]] = make()
@@ -227,8 +231,12 @@ class Plan:
 
 
 def _rows_of(operation: Operation, bundle: Spec) -> dict[str, Spec]:
-    """A bundle is always an array that a plan has made."""
-    return dict.fromkeys(operation.stats, Spec(bundle.shape[1:], bundle.strides[1:], bundle.dtype))
+    """Those rows of a bundle that the operation uses."""
+    is_dense = bundle.is_dense(tuple(range(len(bundle.shape))))
+    if not is_dense or (bundle.shape[:1], bundle.dtype) != ((len(operation.stats),), FLOAT64):
+        raise ValueError("stats is not laid out as the forward pass left it")
+    used = {*operation.given, *operation.results}.intersection(operation.stats)
+    return dict.fromkeys(used, Spec(bundle.shape[1:], bundle.strides[1:], bundle.dtype))
 
 
 def _largest(spec: Spec | None) -> float:

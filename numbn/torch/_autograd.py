@@ -1,88 +1,273 @@
-"""The passes as autograd functions: each one's backward applies the next.
+"""The passes as autograd functions. With J and H the derivatives of y and of ⟨gy, y⟩ by the leaves:
 
-The first argument of each is the object from `_passes` that does the work, and holds the batch's
-statistics between passes.
+    Normalize     leaves → y
+    Gradient      gy, leaves → Jᵀgy
+    SecondOrder   gy, leaves, u → Ju, Hu
+
+H is symmetric, so these three also give each other's forward-mode derivatives, and SecondOrder's
+gradient by u. Only a true third derivative is composed of PyTorch's operations. The statistics are
+passed along as constants, since each pass's formulas already follow them back to x.
 """
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch._C._functorch import unwrap_if_dead
-from torch.autograd import forward_ad
+from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
+
+from . import _composed, _passes
+from ._batching import forward_over_batch, over_batch
+from ._calls import LEAVES, PLAIN, SAVED, Call, Maybe, Maybes, is_eager
+from ._operator import BACKWARD, FORWARD, SECOND_ORDER, run_pass
+
+_MASK = SAVED.index("mask")
+_NO_LEAVES = (None,) * len(LEAVES)
 
 
-def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
-    pairs = zip(gradients, ctx.needs_input_grad[1:], strict=True)
-    return None, *[gradient if needed else None for gradient, needed in pairs]
+def _named(cls: Any) -> Any:
+    """As the profiler and `grad_fn` show it."""
+    cls.__name__ = f"numbn::{cls.__name__.strip('_')}"
+    cls._backward_cls.__name__ = f"{cls.__name__}Backward"
+    return cls
 
 
-def _unsupported(what: str) -> NoReturn:
-    raise NotImplementedError(f"numbn's batch norm has no {what}; use torch.nn's layer for that")
+def _wanted(ctx: Any, gradients: Maybes, first: int = 1) -> Maybes:
+    """One for each argument, where these are the gradients of some from the `first`."""
+    needs = ctx.needs_input_grad
+    found = [
+        each if needed else None for each, needed in zip(gradients, needs[first:], strict=False)
+    ]
+    return *[None] * first, *found, *[None] * (len(needs) - first - len(found))
+
+
+def _sums(left: Maybes, right: Maybes) -> Maybes:
+    return tuple(
+        b if a is None else a if b is None else a + b for a, b in zip(left, right, strict=True)
+    )
+
+
+def _is_legacy_batch(*tensors: Maybe) -> bool:
+    """`is_grads_batched` has a `vmap` of its own, which autograd functions cannot join."""
+    return any(tensor is not None and is_legacy_batchedtensor(tensor) for tensor in tensors)
+
+
+def _composed_pass(
+    function: Callable[..., Maybes], call: Call, saved: Maybes
+) -> Callable[..., Maybes]:
+    if call.group is not None:
+        raise NotImplementedError("a synchronized batch norm has derivatives to the second order")
+    return functools.partial(function, call, saved[_MASK])
+
+
+def gradient(call: Call, gy: Tensor, *saved: Maybe) -> Maybes:
+    if _is_legacy_batch(gy):
+        return _composed_pass(_composed.backward, call, saved)(gy, *saved[:_MASK])
+    return Gradient.apply(call, gy, *saved)
+
+
+def second_order(call: Call, gy: Maybe, saved: Maybes, cotangents: Maybes) -> Maybes:
+    if _is_legacy_batch(gy, *cotangents):
+        return _composed_pass(_composed.second_order, call, saved)(gy, *saved[:_MASK], *cotangents)
+    return SecondOrder.apply(call, gy, *saved, *cotangents)
 
 
 class _Pass(torch.autograd.Function):
     @classmethod
-    def apply(cls, passes: Any, *tensors: Any) -> Any:
+    def apply(cls, call: Call, *tensors: Any) -> Any:
         """PyTorch's `apply` first binds default arguments, at more than a small batch's cost."""
         if torch._C._are_functorch_transforms_active():
-            return super().apply(passes, *tensors)
+            return super().apply(call, *tensors)
         # What outlives a transform of torch.func is still wrapped, and has no memory of its own.
         plain = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in tensors]
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            return super(torch.autograd.Function, cls).apply(passes, *plain)  # type: ignore[misc]
-        return cls.forward(passes, *plain)  # nothing is recording
+        return super(torch.autograd.Function, cls).apply(call, *plain)  # type: ignore[misc]
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _unsupported("forward-mode derivative")
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)  # the kernels read None as zeros, for free
+        ctx.forms = [None if each is None else (each.shape, each.dtype) for each in output]
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> NoReturn:
-        _unsupported("rule for vmap, which jacrev and hessian use too")
+    @classmethod
+    def vmap(cls, info: Any, dims: Any, call: Call, *tensors: Any) -> Any:
+        apply = functools.partial(cls.apply, call)
+        results, axes = over_batch(apply, info.batch_size, tensors, dims[1:], 1 + _MASK)
+        return results, tuple(axes)
 
 
+def _as_tangents(ctx: Any, found: Maybes) -> Maybes:
+    """Each result must have one, of its own type."""
+    x = ctx.saved_tensors[1]
+    return tuple(
+        form and (x.new_zeros(form[0], dtype=form[1]) if each is None else each.to(form[1]))
+        for each, form in zip(found, ctx.forms, strict=True)
+    )
+
+
+def _to_save(call: Call, tensors: Maybes, y: Tensor, stats: Maybe) -> Maybes:
+    """No more than the gradients depend on, so that the rest may be freed or changed."""
+    x, gamma, beta, mean, var, residual, mask = tensors
+    if call.training:
+        mean = var = None
+    if not call.activation:
+        beta = residual = None
+    return x, gamma, beta, mean, var, y if call.saves_y else residual, mask, stats
+
+
+def _saved(ctx: Any) -> Maybes:
+    saved = ctx.saved_tensors
+    if not ctx.call.saves_y:
+        return saved
+    return *saved[: _MASK - 1], saved[_MASK - 1].detach(), *saved[_MASK:]
+
+
+def _first_order(options: tuple[Any, ...], gy: Tensor, *saved: Maybe) -> Maybes:
+    call = Call(*options)
+    if call.has_residual and not (call.activation or call.has_mask):
+        return *gradient(call.plain, gy, *saved)[:-1], gy
+    return gradient(call, gy, *saved)
+
+
+_first_order_in_graph = torch.compiler.allow_in_graph(_first_order)
+_first_order_outside = torch.compiler.disable(lambda *arguments: _first_order(*arguments))
+
+
+def _leaf_gradients(ctx: Any, gy: Maybe) -> Maybes:
+    call = ctx.call
+    if gy is None:
+        return _NO_LEAVES
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd
+        first_order = _first_order_in_graph if call.group is None else _first_order_outside
+        return first_order(tuple(call), gy, *_saved(ctx))
+    return _first_order(call, gy, *_saved(ctx))
+
+
+@_named
 class Normalize(_Pass):
     @staticmethod
-    def forward(passes: Any, *tensors: Any) -> Any:
-        return passes.forward(*tensors)
+    def forward(call: Call, *tensors: Maybe) -> Maybes:
+        return run_pass(FORWARD, call, *tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.passes, x, gamma, _, mean, var = inputs
-        statistics = (mean, var) if ctx.passes.uses_statistics else (None, None)
-        ctx.save_for_backward(x, gamma, *statistics)
+        ctx.call, *tensors = inputs
+        saved = _to_save(ctx.call, tuple(tensors), *output)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)
+        if ctx.call.training:
+            ctx.mark_non_differentiable(output[1])
 
     @staticmethod
-    def backward(ctx: Any, gy: Any) -> Any:
-        return _wanted(ctx, _Gradient.apply(ctx.passes, gy, *ctx.saved_tensors))
-
-
-class _Gradient(_Pass):
-    @staticmethod
-    def forward(passes: Any, *tensors: Any) -> Any:
-        return passes.backward(*tensors)
+    def backward(ctx: Any, gy: Maybe, _: None) -> Maybes:
+        return _wanted(ctx, _leaf_gradients(ctx, gy))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.passes = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-        ctx.set_materialize_grads(False)  # the kernels read None as zeros, for free
+    def jvp(ctx: Any, _: None, *tangents: Maybe) -> Maybes:
+        return second_order(ctx.call, None, _saved(ctx), tangents[:_MASK])[0], None
+
+    @classmethod
+    def vmap(cls, info: Any, dims: Any, call: Call, *tensors: Any) -> Any:
+        apply = functools.partial(cls.apply, call)
+        results, axes = forward_over_batch(apply, call, info.batch_size, tensors, dims[1:])
+        return results, tuple(axes)
+
+
+class Eager(torch.autograd.Function):
+    """`Normalize` at less cost, where `is_eager`. `make` gives y and the statistics."""
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return _wanted(ctx, _SecondOrder.apply(ctx.passes, *ctx.saved_tensors, *cotangents))
-
-
-class _SecondOrder(_Pass):
-    @staticmethod
-    def forward(passes: Any, *tensors: Any) -> Any:
-        return passes.second_order(*tensors)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
+    def forward(
+        ctx: Any, call: Call, make: Callable[[], tuple[Tensor, Maybe]], *tensors: Maybe
+    ) -> Tensor:
+        y, stats = make()
+        ctx.call = call
+        ctx.save_for_backward(*_to_save(call, tensors, y, stats))
+        return y
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> NoReturn:
-        _unsupported("third derivative")
+    def backward(ctx: Any, gy: Tensor) -> Maybes:
+        call = ctx.call
+        is_last = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
+        is_plain = is_last and type(gy) in PLAIN and not is_legacy_batchedtensor(gy) and is_eager()
+        if is_plain and (call.activation or not call.has_residual):
+            return _wanted(ctx, _passes.backward(call, gy, *ctx.saved_tensors), 2)
+        return _wanted(ctx, _leaf_gradients(ctx, gy), 2)
+
+
+Eager.__name__ = "Normalize"
+_named(Eager)
+record = super(torch.autograd.Function, Eager).apply  # type: ignore[misc]
+
+
+@_named
+class Gradient(_Pass):
+    @staticmethod
+    def forward(call: Call, *tensors: Maybe) -> Maybes:
+        return run_pass(BACKWARD, call, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Maybe) -> Maybes:
+        gy, *saved = ctx.saved_tensors
+        if torch.compiler.is_dynamo_compiling():
+            return _wanted(ctx, _second_order_outside(ctx.call, gy, tuple(saved), cotangents))
+        return _wanted(ctx, second_order(ctx.call, gy, tuple(saved), cotangents))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, of_gy: Maybe, *of_saved: Maybe) -> Maybes:
+        gy, *saved = ctx.saved_tensors
+        found = second_order(ctx.call, gy, tuple(saved), of_saved[:_MASK])[1:]
+        if of_gy is not None:
+            found = _sums(found, gradient(ctx.call, of_gy, *saved))
+        return _as_tangents(ctx, found)
+
+
+_second_order_outside = torch.compiler.disable(second_order)
+
+
+def _taken_apart(tensors: Maybes) -> tuple[Maybe, Maybes, Maybes]:
+    """A second order's gy, what was saved, and its cotangents."""
+    return tensors[0], tensors[1 : 1 + len(SAVED)], tensors[1 + len(SAVED) :]
+
+
+def _is_awaited(ctx: Any, first: Maybes) -> bool:
+    """Will the running backward pass use the gradient of any of the `first` tensors?"""
+    present = sum(tensor is not None for tensor in first)
+    try:
+        nodes = [node for node, _ in ctx.next_functions[:present] if node is not None]
+        return any(map(torch._C._will_engine_execute_node, nodes))
+    except RuntimeError:  # which is how it answers for a leaf that was asked for
+        return True
+
+
+@_named
+class SecondOrder(_Pass):
+    @staticmethod
+    def forward(call: Call, *tensors: Maybe) -> Maybes:
+        return run_pass(SECOND_ORDER, call, *tensors)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, of_ggy: Maybe, *of_leaves: Maybe) -> Maybes:
+        tensors, call = ctx.saved_tensors, ctx.call
+        gy, saved, u = _taken_apart(tensors)
+        if _is_awaited(ctx, (gy, *saved[:_MASK])):
+            function = _composed_pass(_composed.second_order, call, saved)
+            found = _composed.pull_back(function, (gy, *saved[:_MASK], *u), (of_ggy, *of_leaves))
+            return _wanted(ctx, (*found[: 1 + _MASK], None, None, *found[1 + _MASK :]))
+
+        by_u = _NO_LEAVES if of_ggy is None else gradient(call, of_ggy, *saved)
+        if gy is not None and any(each is not None for each in of_leaves):
+            by_u = _sums(by_u, second_order(call, gy, saved, of_leaves)[1:])
+        return _wanted(ctx, by_u, 2 + len(SAVED))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Maybe) -> Maybes:
+        gy, saved, u = _taken_apart(ctx.saved_tensors)
+        of_gy, of_saved, of_u = _taken_apart(tangents)
+        function = _composed_pass(_composed.second_order, ctx.call, saved)
+        point, along = (gy, *saved[:_MASK], *u), (of_gy, *of_saved[:_MASK], *of_u)
+        return _as_tangents(ctx, _composed.push_forward(function, point, along))

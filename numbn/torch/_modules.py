@@ -7,52 +7,162 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._engine import checks
+from .._engine.checks import Activation
+from . import _composed, _functional, _fusion
 from ._autograd import Normalize
-from ._functional import batch_norm
-from ._synchronized import SharedStatistics
+from ._calls import Call, Maybes
 
 
 class Norm(_BatchNorm):
-    """The `forward` of all of numbn's layers."""
+    """The `forward` of all of numbn's layers. The constructors are PyTorch's, and one keyword more.
 
-    def forward(self, input: Tensor) -> Tensor:
+    Args:
+        activation: What follows the norm and the residual, as in `numbn.batch_norm`.
+    """
+
+    __constants__ = [*_BatchNorm.__constants__, "_activation", "_slope"]  # noqa: RUF012
+    __jit_unused_properties__ = ["activation"]  # noqa: RUF012
+    _activation, _slope = "", 0.0
+    _is_synchronized = False
+
+    def __init__(self, *arguments: Any, activation: Activation = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if activation is not None:
+            self.activation = activation
+
+    @property
+    def activation(self) -> Activation:
+        is_named_alone = checks.activation(self._activation or None)[1] == self._slope
+        return (
+            (self._activation, self._slope)
+            if self._activation and not is_named_alone
+            else self._activation or None
+        )
+
+    @activation.setter
+    def activation(self, value: Activation) -> None:
+        name, self._slope = checks.activation(value)
+        self._activation = name or ""
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", activation={self.activation!r}" * bool(self._activation)
+
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """Normalize the input, with a `residual` and a `mask` as in `numbn.torch.batch_norm`."""
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
+            if isinstance(input, fx.Proxy) and _is_leaf(self, input.tracer):
+                return _as_leaf(self, input, residual=residual, mask=mask)
         self._check_input_dim(input)
-        mean, var, momentum = self.running_mean, self.running_var, self.momentum
-        if self.training and not self.track_running_stats:
-            mean = var = None
-        elif self.training and (batches := self.num_batches_tracked) is not None:
-            batches.add_(1)
-            if momentum is None:
-                momentum = 1.0 / float(batches)
-        return self._normalize(input, mean, var, momentum or 0.0)
-
-    def _normalize(self, x: Tensor, mean: Any, var: Any, momentum: float) -> Tensor:
+        momentum = 0.0 if self.momentum is None else self.momentum
+        if self.training and self.track_running_stats:
+            batches = self.num_batches_tracked
+            if batches is not None:
+                batches.add_(1)
+                if self.momentum is None:
+                    momentum = 1.0 / float(batches)
+        keeps_running = self.track_running_stats or not self.training
+        mean = self.running_mean if keeps_running else None
+        var = self.running_var if keeps_running else None
         training = self.training or (mean is None and var is None)
-        return batch_norm(x, mean, var, self.weight, self.bias, training, momentum, self.eps)
+
+        gamma, beta, eps, name, slope = (
+            self.weight,
+            self.bias,
+            self.eps,
+            self._activation,
+            self._slope,
+        )
+        if not torch.jit.is_scripting():
+            tensors = input, gamma, beta, mean, var, residual, mask
+            return normalize_in(self, tensors, training, momentum, eps, name or None, slope)
+        return _composed.by_pytorch(
+            input, mean, var, gamma, beta, training, momentum, eps, name, slope, residual, mask
+        )
+
+
+def _is_leaf(norm: nn.Module, tracer: Any) -> bool:
+    """torch.fx takes only the modules of torch.nn for leaves. So these record their own calls."""
+    is_part = isinstance(tracer, fx.Tracer) and tracer.root is not norm
+    return is_part and not hasattr(tracer, "opens_norms")
+
+
+def _as_leaf(norm: nn.Module, input: Any, **others: Any) -> Tensor:
+    given = {name: value for name, value in others.items() if value is not None}
+    return input.tracer.create_proxy(
+        "call_module", input.tracer.path_of_module(norm), (input,), given
+    )
+
+
+def normalize_in(
+    norm: Any,
+    tensors: Maybes,
+    training: bool,
+    momentum: float,
+    eps: float,
+    activation: str | None = None,
+    slope: float = 0.0,
+) -> Tensor:
+    """What a converted module does in place of `F.batch_norm`."""
+    options = training, momentum, eps, activation, slope
+    if norm._is_synchronized and norm.training and dist.is_available() and dist.is_initialized():  # noqa: SIM102
+        if dist.get_world_size(norm.process_group) > 1:
+            return _normalize_together(norm.process_group, tensors, *options)
+    if not torch.compiler.is_dynamo_compiling() and _fusion.SITES in norm.__dict__:  # noqa: SIM102
+        if (pending := _fusion.start(norm, tensors, training, momentum, eps)) is not None:
+            return pending
+    return _functional.normalize(tensors, *options)
+
+
+@torch.compiler.disable
+def _normalize_together(
+    group: Any,
+    tensors: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    activation: str | None,
+    slope: float,
+) -> Tensor:
+    x, *others, residual, mask = tensors
+    if not _functional.is_on_a_device_of_ours(x):
+        raise NotImplementedError(f"numbn synchronizes on the CPU and CUDA, not on {x.device}")
+    _functional.check_additions(tensors)
+    for tensor in (*others, residual, mask):
+        if tensor is not None and tensor.device != x.device:
+            raise RuntimeError(f"the input is on {x.device}, and the layer on {tensor.device}")
+    flags = residual is not None, mask is not None
+    call = Call(training, checks.eps(eps), 1.0 - momentum, activation, slope, *flags)
+    return Normalize.apply(
+        call._replace(group=(group or dist.group.WORLD) if training else None), *tensors
+    )[0]
 
 
 class BatchNorm1d(Norm, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` on numbn's kernels."""
+    """`torch.nn.BatchNorm1d` on numbn's kernels. It also takes `activation=`."""
 
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d` on numbn's kernels."""
+    """`torch.nn.BatchNorm2d` on numbn's kernels. It also takes `activation=`."""
 
 
 class BatchNorm3d(Norm, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` on numbn's kernels."""
+    """`torch.nn.BatchNorm3d` on numbn's kernels. It also takes `activation=`."""
 
 
 class SyncBatchNorm(Norm):
     """A batch norm over the batches of all the processes in a group, on the CPU or on CUDA.
 
-    It takes the arguments of `torch.nn.SyncBatchNorm`. It is no subclass of that, since
-    DistributedDataParallel refuses those on the CPU.
+    It takes the arguments of `torch.nn.SyncBatchNorm`, and `activation=`. It is no subclass of
+    that, since DistributedDataParallel refuses those on the CPU.
     """
+
+    _is_synchronized = True
 
     def __init__(
         self,
@@ -64,7 +174,7 @@ class SyncBatchNorm(Norm):
         process_group: Any = None,
         device: Any = None,
         dtype: Any = None,
-        **options: bool,
+        **options: Any,
     ) -> None:
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
@@ -74,19 +184,3 @@ class SyncBatchNorm(Norm):
     def _check_input_dim(self, input: Tensor) -> None:
         nn.SyncBatchNorm._check_input_dim(self, input)  # type: ignore[arg-type]
         nn.SyncBatchNorm._check_non_zero_input_channels(self, input)  # type: ignore[arg-type]
-
-    def _normalize(self, x: Tensor, mean: Any, var: Any, momentum: float) -> Tensor:
-        distributed = self.training and dist.is_available() and dist.is_initialized()
-        if distributed and dist.get_world_size(self.process_group) > 1:
-            return self._normalize_together(x, mean, var, momentum)
-        return super()._normalize(x, mean, var, momentum)
-
-    @torch.compiler.disable
-    def _normalize_together(self, x: Tensor, mean: Any, var: Any, momentum: float) -> Tensor:
-        if not (x.is_cpu or x.is_cuda):
-            raise NotImplementedError(f"numbn synchronizes on the CPU and CUDA, not on {x.device}")
-        for tensor in (self.weight, self.bias, mean, var):
-            if tensor is not None and tensor.device != x.device:
-                raise RuntimeError(f"the input is on {x.device}, and the layer on {tensor.device}")
-        passes = SharedStatistics(checks.eps(self.eps), momentum, self.process_group)
-        return Normalize.apply(passes, x, self.weight, self.bias, mean, var)

@@ -1,25 +1,50 @@
-"""The three passes of one call to a norm, on plain tensors, with no autograd.
+"""The passes of one call on the kernels: plain tensors in and out, and no autograd.
 
-All the classes take and return the same things, whether or not they have a use for each.
+The statistics of a batch are one float64 tensor, with a row for each of STATS.
 """
+
+import functools
+from dataclasses import replace
 
 from torch import Tensor
 
-from .._engine import plan_in
+from .. import _engine as engine
+from .._engine import Named, Plan, passes
 from .._engine.arrays.torch import adopt, on_device
-from .._engine.maths import Operation, operations
+from .._engine.maths import Fusion, Operation, fused, fusion, operations
+from ._calls import LEAVES, SAVED, Call, Maybe, Maybes, order_of
 
-Maybe = Tensor | None
+STATS = "mean", "remainder", "r", "var", "scale", "shift"
+COTANGENTS = tuple(f"gg{leaf}" for leaf in LEAVES)
+_GRADIENTS = tuple(f"g{leaf}" for leaf in LEAVES)
+_SECOND_GRADIENTS = "ggy2", *(f"{name}2" for name in _GRADIENTS[:-1]), "q"
+_REPEAT = operations.REPEAT_FORWARD
 
 
-def run(
-    operation: Operation, *tensors: Maybe, eps: float = 0.0, decay: float = 0.0, out: Maybe = None
-) -> tuple[Tensor, ...]:
+@functools.cache
+def _for_tensors(row: Operation, without: tuple[str, ...] = ()) -> Operation:
+    """With its statistics in one tensor, and `without` some outputs."""
+    row = fusion.keeping_z(row) if "r" in row.results else row
+    outputs = tuple(name for name in row.outputs if name not in without)
+    row = replace(row, outputs=outputs, in_place=row.in_place if outputs else None)
+    return replace(row, stats=STATS, is_bundled=True) if row.stats else row
+
+
+def plan_of(operation: Operation, tensors: Maybes) -> Plan:
+    return engine.plan_in(on_device(tensors[0].device), operation, tensors, 1, True, order_of)  # type: ignore[union-attr]
+
+
+def run(operation: Operation, named: Named) -> dict[str, Tensor]:
     """An operation's outputs and results, with the channels on axis 1."""
-    arrays = [t if t is None or (t.data_ptr() and not t.is_neg()) else _stored(t) for t in tensors]
-    arrays.append(out)
-    library = on_device(arrays[0].device)  # type: ignore[union-attr]
-    return plan_in(library, operation, arrays, 1).run(arrays, (eps, decay, 1.0))
+    tensors = tuple(
+        [
+            tensor
+            if tensor is None or (tensor.data_ptr() and not tensor.is_neg())
+            else _stored(tensor)
+            for tensor in operation.pick_arguments(named)
+        ]
+    )
+    return plan_of(operation, tensors).run(tensors, named)
 
 
 def _stored(tensor: Tensor) -> Tensor:
@@ -27,54 +52,89 @@ def _stored(tensor: Tensor) -> Tensor:
     return adopt("tensor", tensor.clone())[1]
 
 
-class GivenStatistics:
-    """Evaluation mode."""
-
-    uses_statistics = True  # do the results depend on `mean` and `var`?
-
-    def __init__(self, eps: float) -> None:
-        self.eps = eps
-
-    def forward(self, x: Tensor, gamma: Maybe, beta: Maybe, mean: Maybe, var: Maybe) -> Tensor:
-        return run(operations.FIXED_FORWARD, x, mean, var, gamma, beta, eps=self.eps)[0]
-
-    def backward(
-        self, gy: Tensor, x: Tensor, gamma: Maybe, mean: Maybe, var: Maybe
-    ) -> tuple[Maybe, ...]:
-        """The gradients of the arguments of `forward`."""
-        return tuple(run(operations.FIXED_BACKWARD, x, gy, mean, var, gamma, eps=self.eps))
-
-    def second_order(
-        self, gy: Tensor, x: Tensor, gamma: Maybe, mean: Maybe, var: Maybe, *cotangents: Maybe
-    ) -> tuple[Maybe, ...]:
-        """The gradients of the arguments of `backward`, from a cotangent for each result."""
-        arrays = x, gy, cotangents[0], mean, var, gamma, *cotangents[1:]
-        gx2, ggy2, *others = run(operations.FIXED_SECOND_ORDER, *arrays, eps=self.eps)
-        return ggy2, gx2, *others
+def rows_of(call: Call) -> passes.Passes:
+    return passes.TRAINING if call.training else passes.FIXED
 
 
-class BatchStatistics:
-    """Training mode. `mean` and `var` are the running statistics, which `forward` updates."""
+def named(call: Call, names: tuple[str, ...], tensors: Maybes) -> dict[str, object]:
+    settings = {"eps": call.eps, "decay": call.decay, "slope": call.slope, "ddof": 1.0, "out": None}
+    return settings | dict(zip(names, tensors, strict=True))
 
-    uses_statistics = False
 
-    def __init__(self, eps: float, momentum: float) -> None:
-        self.eps, self.decay = eps, 1.0 - momentum
+def forward_arguments(call: Call, *tensors: Maybe) -> dict[str, object]:
+    """Of the leaves and the mask."""
+    x, gamma, beta, mean, var, residual, mask = tensors
+    return {
+        "x": x,
+        "gamma": gamma,
+        "beta": beta,
+        "mean": mean,
+        "var": var,
+        "running_mean": mean,
+        "running_var": var,
+        "residual": residual,
+        "mask": mask,
+        "out": None,
+        "eps": call.eps,
+        "decay": call.decay,
+        "ddof": 1.0,
+        "slope": call.slope,
+    }
 
-    def forward(self, x: Tensor, gamma: Maybe, beta: Maybe, mean: Maybe, var: Maybe) -> Tensor:
-        return self._normalize(operations.FORWARD, x, gamma, beta, mean, var)
 
-    def backward(self, gy: Tensor, x: Tensor, gamma: Maybe, *_: None) -> tuple[Maybe, ...]:
-        return *run(operations.BACKWARD, x, gy, *self.stats, gamma), None, None
+def forward_row(call: Call) -> Operation:
+    return _for_tensors(fused(rows_of(call).forward, call.fusion))
 
-    def second_order(
-        self, gy: Tensor, x: Tensor, gamma: Maybe, mean: None, var: None, *cotangents: Maybe
-    ) -> tuple[Maybe, ...]:
-        u, a, b = cotangents[:3]
-        gx2, ggy2, ggamma2 = run(operations.SECOND_ORDER, x, gy, u, *self.stats, gamma, a, b)
-        return ggy2, gx2, ggamma2, None, None
 
-    def _normalize(self, operation: Operation, *tensors: Maybe) -> Tensor:
-        y, mean, residual, _, inv_std = run(operation, *tensors, eps=self.eps, decay=self.decay)
-        self.stats = mean, residual, inv_std
-        return y
+def forward(call: Call, *tensors: Maybe) -> Maybes:
+    """y, and in training the statistics."""
+    found = run(forward_row(call), forward_arguments(call, *tensors))
+    return found["y"], found.get("stats")
+
+
+def measure(call: Call, *tensors: Maybe) -> Maybe:
+    """The statistics of a training call alone. The running ones move."""
+    return run(_for_tensors(operations.FORWARD, ("y",)), forward_arguments(call, *tensors))["stats"]
+
+
+def repeat(call: Call, *saved: Maybe) -> Tensor:
+    """y from the statistics, with no side effect."""
+    row = _for_tensors(fused(_REPEAT if call.training else operations.FIXED_FORWARD, call.fusion))
+    return run(row, named(call, SAVED, saved))["y"]
+
+
+@functools.cache
+def _backward_row(
+    training: bool, activation: str | None, has_residual: bool, has_mask: bool
+) -> Operation:
+    call = Call(training, 0.0, 0.0, activation, 0.0, has_residual, has_mask)
+    return _for_tensors(fused(rows_of(call).backward, call.fusion))
+
+
+def backward(call: Call, gy: Maybe, *saved: Maybe) -> Maybes:
+    """The gradient of each leaf."""
+    row = _backward_row(call.training, call.activation, call.has_residual, call.has_mask)
+    return gradients(run(row, named(call, ("gy", *SAVED), (gy, *saved))))
+
+
+def gradients(found: dict[str, Tensor]) -> Maybes:
+    return tuple(map(found.get, _GRADIENTS))
+
+
+def second_order(call: Call, gy: Maybe, *tensors: Maybe) -> Maybes:
+    """The gradients of gy and of each leaf, from what was saved and a cotangent for each leaf."""
+    arguments, added = named(call, ("gy", *SAVED, *COTANGENTS), (gy, *tensors)), call.fusion
+    if gy is None:  # a forward-mode derivative
+        row = _for_tensors(fused(rows_of(call).second_order, added), ("gx2", "q"))
+        return run(row, arguments)["ggy2"], *[None] * len(LEAVES)
+
+    def run_row(row: Operation, named: Named) -> dict[str, Tensor]:
+        return run(_for_tensors(row, () if added.is_curved else ("q",)), named)
+
+    return second_gradients(added, passes.second_order(run_row, rows_of(call), added, arguments))
+
+
+def second_gradients(added: Fusion, found: dict[str, Tensor]) -> Maybes:
+    """Through a piecewise linear activation, none reaches beta or the residual."""
+    *others, q = map(found.get, _SECOND_GRADIENTS)
+    return *others, q if added.is_curved and added.has_residual else None

@@ -1,7 +1,8 @@
-"""The passes of a norm whose batch is spread over processes. Each takes one collective.
+"""The passes of a norm whose batch is spread over processes, as in `_passes`.
 
-As for any other layer, the gradients of gamma and beta are this process's share, and adding or
-averaging them is left to DistributedDataParallel.
+Each takes one collective, and a second order through a curved activation two. As for any other
+layer, the gradients of gamma and beta are this process's share, and adding or averaging them is
+left to DistributedDataParallel.
 """
 
 from typing import Any
@@ -10,56 +11,70 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._engine.maths import formulas, operations, synchronized
-from ._passes import BatchStatistics, Maybe, run
+from .._engine.maths import Fusion, Operation, fused, fusion, operations, synchronized
+from .._engine.maths.sums import MomentSums, average
+from . import _passes
+from ._calls import SAVED, Call, Maybe, Maybes
+from ._passes import COTANGENTS, STATS, run
 
 
-class SharedStatistics(BatchStatistics):
-    def __init__(self, eps: float, momentum: float, group: Any) -> None:
-        super().__init__(eps, momentum)
-        self.group = group
+def forward(call: Call, *tensors: Maybe) -> Maybes:
+    named = _passes.forward_arguments(call, *tensors)
+    own = run(fused(operations.MOMENTS, Fusion(has_mask=call.has_mask)), named)
+    rows = torch.stack([own[name] for name in operations.MOMENTS.results])
+    everyone = rows.new_empty((dist.get_world_size(call.group), *rows.shape))
+    dist.all_gather(list(everyone), rows, call.group)
 
-    def forward(self, x: Tensor, gamma: Maybe, beta: Maybe, mean: Maybe, var: Maybe) -> Tensor:
-        own = run(operations.MOMENTS, x)
-        count = torch.full_like(own[0], x.numel() // x.shape[1])
-        shards = self._gather(count, *own)
+    # `MomentSums.merge`, over all the processes at once.
+    shards = MomentSums.of(*everyone.transpose(0, 1))
+    count = shards.m.sum(0)
+    start = shards.pivot.gather(0, shards.m.argmax(0, keepdim=True))[0]
+    pivot = start + average(shards.about(start).sum_e.sum(0), count)
+    moved = shards.about(pivot)
+    sums = MomentSums(count, pivot, moved.sum_e.sum(0), moved.sum_ee.sum(0))
 
-        # The merge of `formulas.merge_moments`, over all the processes at once.
-        self.count = shards[0].sum(0)
-        pivot = formulas.average((shards[0] * shards[1]).sum(0), self.count)
-        moved = formulas.move_pivot(formulas.moment_sums(*shards), pivot)
-        sums = self.count, pivot, *(terms.sum(0) for terms in moved)
-        return self._normalize(synchronized.FORWARD_MAP, x, *sums, gamma, beta, mean, var)
+    whole = fusion.keeping_z(fused(operations.FORWARD, call.fusion))
+    found = run(synchronized.second_half(whole), named | sums._asdict())
+    return found["y"], torch.stack([found[name] for name in STATS])
 
-    def backward(self, gy: Tensor, x: Tensor, gamma: Maybe, *_: None) -> tuple[Maybe, ...]:
-        sum_g, sum_ge, sum_gh = run(synchronized.BACKWARD_SUMS, x, gy, *self.stats)
-        sums = self.count, None, *self._add_up(sum_g, sum_ge)
-        (gx,) = run(synchronized.BACKWARD_MAP, x, gy, *sums, *self.stats, gamma)
-        return gx, sum_gh, sum_g, None, None
 
-    def second_order(
-        self, gy: Tensor, x: Tensor, gamma: Maybe, mean: None, var: None, *cotangents: Maybe
-    ) -> tuple[Maybe, ...]:
-        u, a, b = cotangents[:3]
-        g, ge, gh, sum_u, ue, uh, ug = run(synchronized.SECOND_ORDER_SUMS, x, gy, u, *self.stats)
-        a = torch.zeros_like(g) if a is None else a
-        totals = self._add_up(g, ge, sum_u, ue, ug, gh, a * g, a * gh)
-        mean_g, *_, mean_gh, mean_ag, mean_agh = formulas.average(totals, self.count)
+def _named(call: Call, names: tuple[str, ...], tensors: Maybes) -> dict[str, Any]:
+    named: dict[str, Any] = _passes.named(call, names, tensors)
+    return named | dict(zip(STATS, named["stats"], strict=True))
 
-        sums = self.count, None, *totals[:5]
-        skews = a * mean_g - mean_ag, a * mean_gh - mean_agh
-        given = *sums, *self.stats, gamma, a, b, *skews
-        gx2, ggy2 = run(synchronized.SECOND_ORDER_MAP, x, gy, u, *given)
-        return ggy2, gx2, self.stats[2] * (ug - sum_u * mean_g - uh * mean_gh), None, None
 
-    def _gather(self, *rows: Tensor) -> Tensor:
-        """Every process's rows, as (row, process, channel)."""
-        own = torch.stack(rows)
-        everyone = own.new_empty((dist.get_world_size(self.group), *own.shape))
-        dist.all_gather(list(everyone), own, self.group)
-        return everyone.transpose(0, 1)
+def _added_up(call: Call, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    rows = {name: row for name, row in own.items() if name != "mask"}
+    totals = torch.stack(list(rows.values()))
+    dist.all_reduce(totals, group=call.group)
+    return dict(zip(rows, totals, strict=True))
 
-    def _add_up(self, *rows: Tensor) -> Tensor:
-        totals = torch.stack(rows)
-        dist.all_reduce(totals, group=self.group)
-        return totals
+
+def _backward(call: Call, whole: Operation, named: dict[str, Any]) -> dict[str, Tensor]:
+    own = run(synchronized.first_half(whole), named)
+    found = run(synchronized.second_half(whole), named | _added_up(call, own))
+    return found | {"ggamma": own["sum_gh"], "gbeta": own["sum_g"]}
+
+
+def backward(call: Call, gy: Maybe, *saved: Maybe) -> Maybes:
+    named = _named(call, ("gy", *SAVED), (gy, *saved))
+    return _passes.gradients(_backward(call, fused(operations.BACKWARD, call.fusion), named))
+
+
+def second_order(call: Call, gy: Maybe, *tensors: Maybe) -> Maybes:
+    named = _named(call, ("gy", *SAVED, *COTANGENTS), (gy, *tensors))
+    whole = fused(operations.SECOND_ORDER, call.fusion)
+    own = run(synchronized.first_half(whole), named)
+    a = 0.0 if named["gggamma"] is None else named["gggamma"]
+    totals = _added_up(call, own | {"sum_ag": a * own["sum_g"], "sum_agh": a * own["sum_gh"]})
+    g, gh, ag, agh = (average(totals[f"sum_{of}"], totals["m"]) for of in ("g", "gh", "ag", "agh"))
+
+    skews = {"skew_g": a * g - ag, "skew_gh": a * gh - agh}
+    found = run(synchronized.second_half(whole), named | totals | skews)
+    found["ggamma2"] = named["r"] * (own["sum_ug"] - own["sum_u"] * g - own["sum_uh"] * gh)
+    if call.fusion.is_curved:
+        plain = fused(operations.BACKWARD, call.plain.fusion)
+        for name, gradient in _backward(call, plain, named | {"gy": found["q"]}).items():
+            if name != "mask":
+                found[f"{name}2"] += gradient
+    return _passes.second_gradients(call.fusion, found)

@@ -18,6 +18,16 @@ class WithActivation(nn.BatchNorm1d):
         return super().forward(x).relu()
 
 
+class WithFunction(nn.BatchNorm1d):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, None, None, self.weight, self.bias, training=True).tanh()
+
+
+class ByHand(nn.BatchNorm1d):
+    def forward(self, x):
+        return x * self.weight
+
+
 class WithMethod(nn.BatchNorm1d):
     def width(self):
         return self.num_features
@@ -60,10 +70,53 @@ def test_parameters_hooks_and_modes_are_kept():
     assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
 
 
-def test_a_subclass_with_its_own_forward_is_left():
-    assert type(nbt.convert(WithActivation(3))) is WithActivation
-    with pytest.warns(UserWarning, match="0 has its own forward, and is not synchronized"):
-        nbt.convert(nn.Sequential(WithActivation(3)), sync=True)
+@pytest.mark.parametrize("kind", [WithActivation, WithFunction])
+def test_a_subclass_keeps_its_own_forward_around_numbns_kernels(kind):
+    x, layer = torch.randn(4, 3), nbt.convert(nbt.convert(kind(3)))
+    for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert isinstance(twin, kind)
+        y = twin(x)
+        assert "numbn" in y.grad_fn.next_functions[0][0].name()
+        assert_close(y, kind(3)(x))
+    assert type(nbt.revert(layer)) is kind
+
+
+def test_the_report_says_what_was_left_and_why():
+    replaced = nn.BatchNorm1d(3)
+    replaced.forward = torch.relu
+    frozen = nn.Module()
+    frozen.register_buffer("running_var", torch.ones(3))
+    model = nn.Sequential(nn.BatchNorm1d(3), ByHand(3), replaced, frozen, nn.InstanceNorm1d(3))
+    assert nbt.report(model)[0].reason == "convert has not been called on it"
+    with pytest.warns(UserWarning, match="[12] is not synchronized: its") as caught:
+        rows = nbt.report(nbt.convert(model, sync=True))
+    assert len(caught) == 2
+    assert [(row.name, row.converted) for row in rows] == [(n, n == "0") for n in "0123"]
+    assert (rows[0].activation, rows[0].residual, rows[0].reason) == (None, False, None)
+    assert "calls no batch norm" in rows[1].reason
+    assert "replaced on the instance" in rows[2].reason
+    assert str(rows).endswith("1 of 4 converted, 0 fused")
+
+
+@pytest.mark.parametrize("options", [{}, {"sync": True}, {"fuse": True}], ids=str)
+def test_revert_gives_back_the_classes_and_attributes_from_before(options):
+    kinds = [nn.BatchNorm1d, nn.SyncBatchNorm, WithMethod, WithActivation, OfAnyRank]
+    model = nn.Sequential(*(kind(3) for kind in kinds), nn.ReLU(), nn.LazyBatchNorm1d())
+    before = [set(vars(module)) - {"process_group"} for module in model]
+    twin = pickle.loads(pickle.dumps(nbt.convert(model[:-1], **options)))
+    for each in (nbt.convert(model, **options), twin):
+        assert nbt.revert(each) is each
+        assert list(map(type, each[:5])) == kinds
+        assert b"numbn" not in pickle.dumps(each[:6])
+    assert [set(vars(module)) - {"process_group"} for module in model[:6]] == before[:6]
+    model(torch.randn(4, 3))
+    assert type(model[-1]) is nn.BatchNorm1d
+
+
+def test_revert_leaves_a_layer_whose_activation_would_be_lost():
+    with pytest.warns(UserWarning, match="0 has an activation"):
+        model = nbt.revert(nn.Sequential(nbt.BatchNorm1d(3, activation="relu"), nbt.BatchNorm1d(3)))
+    assert list(map(type, model)) == [nbt.BatchNorm1d, nn.BatchNorm1d]
 
 
 @pytest.mark.parametrize(("sync", "ours"), [(False, nbt.BatchNorm1d), (True, nbt.SyncBatchNorm)])

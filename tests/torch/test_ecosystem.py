@@ -1,4 +1,4 @@
-"""With the rest of PyTorch, a converted model gives right results or a clear error."""
+"""With the rest of PyTorch, a converted model gives right results. `test_drop_in` has more uses."""
 
 import copy
 import pickle
@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 from torch import func, nn
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -107,33 +106,6 @@ def test_exports_to_onnx(models, x, tmp_path, dynamo):
     torch.onnx.export(ours, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
     (y,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": 2 * x.numpy()})
     assert_close(torch.from_numpy(y), theirs(2 * x))
-
-
-def third_derivative(model, x):
-    value = model(x.requires_grad_())
-    for _ in range(3):
-        (value,) = torch.autograd.grad(value.square().sum(), x, create_graph=True)
-
-
-def tangent_of_a_gradient(model, x):
-    y = model(x.requires_grad_())
-    with forward_ad.dual_level():
-        torch.autograd.grad(y, x, forward_ad.make_dual(torch.ones_like(y), torch.ones_like(y)))
-
-
-@pytest.mark.parametrize(
-    ("attempt", "message"),
-    [
-        (third_derivative, "no third derivative"),
-        (tangent_of_a_gradient, "no forward-mode derivative"),
-        (lambda model, x: func.jvp(model, (x,), (x,)), "no forward-mode derivative"),
-        (lambda model, x: func.vmap(model)(x[None]), "no rule for vmap"),
-        (lambda model, x: func.jacrev(model)(x), "no rule for vmap"),
-    ],
-)
-def test_what_is_not_supported_says_so(models, x, attempt, message):
-    with pytest.raises(NotImplementedError, match=message):
-        attempt(models[0].eval(), x)
 
 
 def test_follows_pytorchs_threads_and_works_in_forked_workers():

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -23,6 +25,14 @@ def pair(name, *arguments, **options):
     ours = getattr(nbt, name)(*arguments, **options)
     ours.load_state_dict(theirs.state_dict())
     return theirs, ours
+
+
+def check_all_derivatives(function, leaves, **options):
+    batched = {"check_batched_grad": True, **options}
+    assert gradcheck(
+        function, leaves, check_forward_ad=True, check_batched_forward_grad=True, **batched
+    )
+    assert gradgradcheck(function, leaves, check_fwd_over_rev=True, **batched)
 
 
 def three_passes(layer, x):
@@ -85,8 +95,7 @@ def test_gradcheck_and_gradgradcheck(training, shape):
     def function(x, gamma, beta, mean=None, var=None):
         return nbt.batch_norm(x, mean, var, gamma, beta, training)
 
-    assert gradcheck(function, leaves)
-    assert gradgradcheck(function, leaves)
+    check_all_derivatives(function, leaves)
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
@@ -164,6 +173,18 @@ def test_pytorchs_operator_samples():
             leaves = [each for each in arguments if each is not None and each.requires_grad]
             outcomes.append((y, torch.autograd.grad(y.sin().sum(), leaves), arguments))
         assert_close(*outcomes, rtol=1e-10, atol=1e-10)
+        check_sample(sample)
+
+
+def check_sample(sample):
+    x, mean, var, *parameters = sample.input, *sample.args
+
+    def function(x, *parameters):
+        running = [None if each is None else each.clone() for each in (mean, var)]
+        return nbt.batch_norm(x, *running, *parameters, **sample.kwargs)
+
+    if x.numel():
+        check_all_derivatives(function, [x, *parameters], fast_mode=True)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -177,3 +198,38 @@ def test_pytorchs_module_samples(name, training):
         layers = pair(name, *made.args, **made.kwargs | {"dtype": torch.float64})
         x = sample.forward_input.args[0]
         assert_close(*((layer.train(training)(x), layer.state_dict()) for layer in layers))
+        if x.numel():
+            check_layer(layers[1], x)
+
+
+def check_layer(layer, x):
+    names, parameters = [name for name, _ in layer.named_parameters()], list(layer.parameters())
+
+    def function(x, *parameters):
+        return torch.func.functional_call(layer, dict(zip(names, parameters, strict=True)), x)
+
+    check_all_derivatives(function, [x.detach().requires_grad_(), *parameters], fast_mode=True)
+
+
+def strided(shape):
+    """Inputs in every order of their axes, with gaps and without."""
+    for order in itertools.permutations(range(len(shape))):
+        dense = torch.randn([shape[axis] for axis in order])
+        wide = torch.randn([2 * shape[axis] for axis in order])[
+            (slice(None, None, 2),) * len(shape)
+        ]
+        yield from (each.permute(np.argsort(order).tolist()) for each in (dense, wide))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(4, 3), (4, 3, 5), (2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 1, 1), (1, 3, 4, 1), (2, 3, 2, 1, 4)],
+    ids=str,
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_outputs_have_pytorchs_strides(shape, training):
+    theirs, ours = (
+        each.train(training) for each in pair(f"BatchNorm{max(len(shape) - 2, 1)}d", shape[1])
+    )
+    for x in strided(shape):
+        assert_close(ours(x), theirs(x), check_stride=True)

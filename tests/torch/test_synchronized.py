@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 import numbn.torch as nbt
 
+from .test_convert import WithFunction
+
 CLOSE = {"rtol": 1e-9, "atol": 1e-10}
 
 
@@ -68,6 +70,29 @@ def check_against_the_whole_batch(rank, sizes):
     assert_close(*([p.grad for p in model.parameters()] for model in (shared, whole)), **CLOSE)
 
     check_a_penalty_on_each_ranks_own_gradient(rank, x, weights[:, :2], sizes)
+    for activation in ("relu", "silu"):
+        check_with_everything_fused(own, x, activation)
+
+
+class Fused(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.norm = nbt.BatchNorm1d(2, activation=activation, dtype=torch.float64)
+        self.own_forward = WithFunction(2).double()
+
+    def forward(self, x):
+        return self.own_forward(self.norm(x, residual=x.cos(), mask=x[:, 0] > -0.5))
+
+
+def check_with_everything_fused(own, x, activation):
+    whole, weights = Fused(activation), x.flip(1)
+    shared = nbt.convert(copy.deepcopy(whole), sync=True)
+    y, *gradients = both_orders(whole, x, weights)
+    own_y, *own_gradients = both_orders(shared, x[own], weights[own])
+    assert_close(own_y, y[own], **CLOSE)
+    for (own_gx, *own_others), (gx, *others) in zip(own_gradients, gradients, strict=True):
+        assert_close([own_gx, *summed(own_others)], [gx[own], *others], **CLOSE)
+    assert_close(shared.state_dict(), whole.state_dict(), **CLOSE)
 
 
 def check_a_penalty_on_each_ranks_own_gradient(rank, x, gy, sizes):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..work import Array
-from .library import BOOL, FLOAT32, FLOAT64, Axes, Library, Spec
+from .library import BOOL, FLOAT32, FLOAT64, Axes, Library, Spec, dense_strides
 from .numpy import NUMPY
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Library",
     "Spec",
     "adopt",
+    "dense_strides",
     "placement",
     "torch",
 ]

@@ -27,6 +27,7 @@ class Fusion(NamedTuple):
     activation: str | None = None
     has_residual: bool = False
     has_mask: bool = False
+    is_gated_by_y: bool = False  # ReLU's gradients may be given y in the residual's place
 
     @property
     def is_curved(self) -> bool:
@@ -42,6 +43,10 @@ def add_residual(z: Real, residual: Real) -> Named:
 
 def activate(z: Real, slope: Real, activation: Activation) -> Named:
     return {"y": activation.value(z, slope)}
+
+
+def z_from_y(residual: Real) -> Named:
+    return {"z": residual}
 
 
 def gate_gy(gy: Real, z: Real, slope: Real, activation: Activation) -> Named:
@@ -100,7 +105,9 @@ def keeping_z(forward: Operation) -> Operation:
 
 def _gradient(row: Operation, fusion: Fusion) -> Operation:
     is_gated = bool(fusion.activation)
-    if is_gated:
+    if fusion.is_gated_by_y:
+        row = replace(row, map=(z_from_y, gate_gy, *row.map))
+    elif is_gated:
         before = formulas.map_forward, *[add_residual] * fusion.has_residual, gate_gy
         row = replace(row, map=(*before, *row.map))
         if row.stats:

@@ -1,0 +1,141 @@
+"""Stand-ins for tensors and modules, on which any `forward` can be run for its data flow alone.
+
+They need not be faithful, since they serve only a prediction. So a question about a tensor gets a
+plausible answer, where a tracer would have to give up.
+"""
+
+import copy
+import dis
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import readers
+
+_RANK = 4
+
+
+def _unpacked(default: int) -> int:
+    """How many values the statement that is iterating over a stand-in expects."""
+    frame = sys._getframe(2)
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset == frame.f_lasti and instruction.opname == "UNPACK_SEQUENCE":
+            return instruction.argval
+    return default
+
+
+class Size(int):
+    """It equals whatever it is checked against."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+class Shape(tuple[int, ...]):
+    __eq__, __ne__, __hash__ = Size.__eq__, Size.__ne__, tuple.__hash__  # type: ignore[assignment]
+
+    def __getitem__(self, index: Any) -> Any:
+        return Shape(super().__getitem__(index)) if isinstance(index, slice) else Size(8)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter([Size(8)] * _unpacked(len(self)))
+
+
+_SHAPE = Shape([8] * _RANK)
+_ANSWERS = {
+    "shape": _SHAPE,
+    "ndim": Size(_RANK),
+    "dim": Size(_RANK),
+    "numel": Size(8**_RANK),
+    "__len__": 8,
+}
+_ANSWERS |= {
+    "stride": _SHAPE,
+    "dtype": torch.float32,
+    "device": torch.device("meta"),
+    "is_cuda": False,
+}
+
+Reader = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Symbol(Tensor):
+    """Any tensor. Every call on one goes to `read`, and a branch on one takes its `truth`."""
+
+    read: Reader
+    truth: bool
+
+    @classmethod
+    def new(cls) -> Any:
+        return Tensor._make_subclass(cls, torch.empty(0, device="meta"))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in readers.QUESTIONS:
+            return cls.read(func, args, kwargs)
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name == "size":
+            return Size(8) if args[1:] or kwargs else _SHAPE
+        return _ANSWERS.get(name, True)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[n] for n in range(_unpacked(2))])
+
+    def __bool__(self) -> bool:
+        return self.truth
+
+    def __float__(self) -> float:
+        return 1.0
+
+    def __int__(self) -> int:
+        return 1
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    __index__ = item = __int__
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return "Symbol"
+
+    def __format__(self, _: str) -> str:
+        return "Symbol"
+
+
+def stand_in(value: Any, symbol: type[Symbol], made: dict[int, Any]) -> Any:
+    """A module's twin, which holds symbols for tensors and which its forward is free to change."""
+    if id(value) in made:
+        return made[id(value)]
+    if isinstance(value, Tensor):
+        return made.setdefault(id(value), symbol.new())
+    if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+        twin = made[id(value)] = object.__new__(type(value))
+        vars(twin).update(
+            {name: stand_in(each, symbol, made) for name, each in vars(value).items()}
+        )
+        return twin
+    if isinstance(getattr(value, "__self__", None), nn.Module):  # a bound method
+        return getattr(value.__func__, "__get__")(stand_in(value.__self__, symbol, made))  # noqa: B009
+    if type(value) is tuple:
+        return tuple(stand_in(each, symbol, made) for each in value)
+    if isinstance(value, list | dict | set):
+        twin = made[id(value)] = copy.copy(value)
+        for key in (
+            ()
+            if isinstance(value, set)
+            else list(value)
+            if isinstance(value, dict)
+            else range(len(value))
+        ):
+            twin[key] = stand_in(value[key], symbol, made)
+        return twin
+    return value

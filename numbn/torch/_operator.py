@@ -1,0 +1,97 @@
+"""Running a pass: directly, or as an operator that PyTorch's dispatcher sees.
+
+The operator is for `torch.compile`, which calls it without looking inside, and for dispatch modes.
+It has no derivative of its own, since it only ever runs inside an autograd function.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _passes, _synchronized
+from ._calls import LEAVES, PLAIN, Call, Maybe, Maybes, memory_format_of
+
+FORWARD, BACKWARD, SECOND_ORDER = "forward", "backward", "second_order"
+_RUNNING = slice(LEAVES.index("mean"), LEAVES.index("var") + 1)
+
+
+def run_pass(name: str, call: Call, *tensors: Maybe) -> Maybes:
+    if call.group is not None:
+        return getattr(_synchronized, name)(call, *tensors)
+    is_plain = all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
+    if is_plain and not torch._C._len_torch_dispatch_stack():
+        return getattr(_passes, name)(call, *tensors)
+
+    options = call._replace(activation=call.activation or "")[:-1]
+    results = iter(_run(name, list(tensors), *options))
+    found = [None if model is None else next(results) for model in _models(name, call, tensors)]
+    if name == FORWARD and call.training:
+        for running, new in zip(tensors[_RUNNING], found[2:], strict=True):
+            if running is not None and new is not None:
+                running.copy_(new)
+    return tuple(found[:2] if name == FORWARD else found)
+
+
+def _models(name: str, call: Call, tensors: Maybes) -> list[tuple[Tensor, torch.dtype] | None]:
+    """For each result of a pass, a tensor of its shape, and its type. A forward pass also returns
+    new running statistics: an operator with side effects is harder on the compiler."""
+    gy, x, _, _, mean, var = (None, *tensors)[:6] if name == FORWARD else tensors[:6]
+    assert x is not None
+    if name == FORWARD:
+        extra = [x.new_empty(()).expand(len(_passes.STATS), x.shape[1]).double(), mean, var]
+        found = [x, *(extra if call.training else [None])]
+        return [None if each is None else (each, each.dtype) for each in found]
+
+    channel = x.new_empty(()).expand(x.shape[1])
+    per_channel = channel, torch.promote_types(x.dtype, torch.float32)
+    statistic = None if call.training else per_channel
+    has_residual = call.has_residual and (name == BACKWARD or call.fusion.is_curved)
+    whole = x, x.dtype
+    leaves = [
+        whole,
+        per_channel,
+        per_channel,
+        statistic,
+        statistic,
+        whole if has_residual else None,
+    ]
+    if name == BACKWARD:
+        return leaves
+    return [whole, *([None] * len(LEAVES) if gy is None else leaves)]
+
+
+def _call_of(*options: object) -> Call:
+    call = Call(*options)  # type: ignore[arg-type]
+    return call._replace(activation=call.activation or None)
+
+
+@torch.library.custom_op("numbn::batch_norm", mutates_args=())
+def _run(
+    name: str,
+    tensors: list[Tensor | None],
+    training: bool,
+    eps: float,
+    decay: float,
+    activation: str,
+    slope: float,
+    has_residual: bool,
+    has_mask: bool,
+) -> list[Tensor]:
+    call, running = _call_of(training, eps, decay, activation, slope, has_residual, has_mask), []
+    if name == FORWARD and training:
+        running = [None if each is None else each.clone() for each in tensors[_RUNNING]]
+        tensors = [*tensors[: _RUNNING.start], *running, *tensors[_RUNNING.stop :]]
+    found = zip(
+        (*getattr(_passes, name)(call, *tensors), *running),
+        _models(name, call, tuple(tensors)),
+        strict=True,
+    )
+    return [result.to(model[1]) for result, model in found if model is not None]
+
+
+@_run.register_fake
+def _(name: str, tensors: list[Tensor | None], *options: object) -> list[Tensor]:
+    models = filter(None, _models(name, _call_of(*options), tuple(tensors)))
+    return [
+        torch.empty_like(like, dtype=dtype, memory_format=memory_format_of(like))
+        for like, dtype in models
+    ]
