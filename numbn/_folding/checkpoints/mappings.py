@@ -99,7 +99,7 @@ class _Folder:
 
         # The shift goes into the bias, unless the plan or the lack of one keeps it in the norm.
         stays = pair.direction == "scale" or (self._keep_norms and bias is None)
-        fold = partial(_fold, bias=bias, norm=scale_shift, layout=layout, pair=pair, stays=stays)
+        fold = partial(self._fold, pair, layout, scale_shift, stays, bias)
         new_weight, new_bias, shift = fold(weight)
         self._change(layer.weight, new_weight)
         if not self._source.fits_in_memory:  # so fold it again when its turn comes to be written
@@ -123,6 +123,44 @@ class _Folder:
             norm_removed=norm.mean in self.edit.removed,
         )
 
+    def _fold(
+        self,
+        pair: Pair,
+        layout: Layout,
+        norm: ScaleShift,
+        stays: bool,
+        bias: Array | None,
+        weight: Array,
+    ) -> tuple[Array, Array | None, Array]:
+        """Return the new weight, the new bias if there is one, and the shift left for the norm."""
+        overwrite = self._source.loads_copies
+        if pair.direction == "previous":
+            weight, bias = into_previous(weight, bias, norm, layout, _overwrite=overwrite)
+            return (weight, None, norm.shift) if stays else (weight, bias, np.zeros(()))
+        if stays:
+            if pair.activation == "relu6":
+                raise FoldError(
+                    "the scale would change ReLU6's cap, which is not in a weights file"
+                )
+            weight, _, _ = scale_into_next(
+                weight, norm, layout, activation=pair.activation, flatten=pair.flatten
+            )
+            return weight, None, norm.shift / norm.scale  # unrounded: the norm's type may be wider
+        if layout.kind == "deconv" and pair.stride is None:
+            raise FoldError("folding into the next deconv needs the field 'stride'")
+        weight, bias = into_next(
+            weight,
+            bias,
+            norm,
+            layout,
+            padding=pair.padding,
+            stride=1 if pair.stride is None else pair.stride,
+            dilation=pair.dilation,
+            flatten=pair.flatten,
+            _overwrite=overwrite,
+        )
+        return weight, bias, np.zeros(())
+
     def _set_bias(self, layer: LayerKeys, bias: Array) -> None:
         if layer.bias in self._source.outlines:
             self._change(layer.bias, bias)
@@ -144,35 +182,6 @@ class _Folder:
         if twin := self._source.ties.get(key):
             raise FoldError(f"{key!r} is tied to {twin!r}: changing one would change the other")
         self.edit.changed[key] = lambda: array
-
-
-def _fold(
-    weight: Array, bias: Array | None, norm: ScaleShift, layout: Layout, pair: Pair, stays: bool
-) -> tuple[Array, Array | None, Array]:
-    """Return the new weight, the new bias if there is one, and the shift left for the norm."""
-    if pair.direction == "previous":
-        weight, bias = into_previous(weight, bias, norm, layout)
-        return (weight, None, norm.shift) if stays else (weight, bias, np.zeros(()))
-    if stays:
-        if pair.activation == "relu6":
-            raise FoldError("the scale would change ReLU6's cap, which is not in a weights file")
-        weight, _, _ = scale_into_next(
-            weight, norm, layout, activation=pair.activation, flatten=pair.flatten
-        )
-        return weight, None, norm.shift / norm.scale  # unrounded: the norm's type may be wider
-    if layout.kind == "deconv" and pair.stride is None:
-        raise FoldError("folding into the next deconv needs the field 'stride'")
-    weight, bias = into_next(
-        weight,
-        bias,
-        norm,
-        layout,
-        padding=pair.padding,
-        stride=1 if pair.stride is None else pair.stride,
-        dilation=pair.dilation,
-        flatten=pair.flatten,
-    )
-    return weight, bias, np.zeros(())
 
 
 def _settled(norm: NormKeys, missing: str | None) -> NormKeys:

@@ -58,6 +58,14 @@ def test_safetensors_fold_in_one_copy(arrays, tmp_path):
     assert peak(tmp_path, f"fold model.safetensors -o out.safetensors {PAIRS}") < 1.5
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_so_does_a_file_of_one_weight(dtype, tmp_path):
+    weight = np.ones((WIDTH, SIZE // WIDTH // np.dtype(dtype).itemsize), dtype)
+    norm = {"bn.running_mean": np.ones(WIDTH), "bn.running_var": np.ones(WIDTH)}
+    save(tmp_path / "model.safetensors", {"fc.weight": weight} | norm)
+    assert peak(tmp_path, f"fold model.safetensors -o out.safetensors {PAIRS}") < 1.5
+
+
 def test_shards_fold_one_at_a_time(arrays, tmp_path):
     save_shards(tmp_path / "in", arrays, [number % 8 for number in range(len(arrays))])
     command = f"fold in/{INDEX} -o out.json {PAIRS}"
@@ -70,8 +78,8 @@ def test_too_little_address_space_is_reported(arrays, tmp_path):
     code = f"""{PRELUDE}
 import sys
 sys.stderr, start = sys.stdout, used("VmSize")
-for share in (0.5, 1.02, 1.5):
+for share in (0.5, 1.5):
     resource.setrlimit(resource.RLIMIT_AS, (start + int(share * {SIZE}), -1))
     print("status", main({command}))"""
     lines = [line for line in run_python(code).splitlines() if line.startswith(("status", "numbn"))]
-    assert lines == ["numbn: there is not enough memory", "status 1"] * 2 + ["status 0"]
+    assert lines == ["numbn: there is not enough memory", "status 1", "status 0"]

@@ -23,6 +23,7 @@ _LOSSLESS_FILTERS = {1, 2, 3, 4, 32000}  # deflate, shuffle, Fletcher-32, szip a
 class Hdf5(Checkpoint):
     name = "HDF5"
     suffixes = (".h5", ".hdf5")
+    loads_copies = True
 
     def _open(self, resources: ExitStack) -> None:
         self._h5py = require("h5py", extra="h5", purpose="reading .h5 files")

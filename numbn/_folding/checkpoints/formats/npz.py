@@ -23,6 +23,7 @@ _COMMENT_BYTES = 0xFFFF
 class Npz(Checkpoint):
     name = "npz"
     suffixes = (".npz",)
+    loads_copies = True
 
     def _open(self, resources: ExitStack) -> None:
         self._archive = resources.enter_context(zipfile.ZipFile(self.path))

@@ -32,6 +32,7 @@ _PACKED = ("F4", "F6_E2M3", "F6_E3M2")
 class Safetensors(Checkpoint):
     name = "safetensors"
     suffixes = (".safetensors",)
+    loads_copies = True
 
     def _open(self, resources: ExitStack) -> None:
         # Opening checks that the tensors fill the rest of the file, with no gap. NumPy reads them,

@@ -23,6 +23,7 @@ _MERGE = "merge the shards first: load the model, and save its weights as one fi
 class Shards(Checkpoint):
     name = "JSON"
     suffixes = (".json",)
+    loads_copies = True
     fits_in_memory = False
 
     def _open(self, resources: ExitStack) -> None:

@@ -14,6 +14,7 @@ _MAX_ENTRIES = 1_000_000
 
 class Source(ABC):
     fits_in_memory: ClassVar[bool] = True
+    loads_copies: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.outlines: dict[str, Array] = {}  # only their shapes mean anything
@@ -22,7 +23,7 @@ class Source(ABC):
 
     @abstractmethod
     def load(self, key: str) -> Array:
-        """Return the array itself, which the caller must not change."""
+        """Return the array itself, which the caller may change only if this `loads_copies`."""
 
 
 def outline(shape: Sequence[int]) -> Array:
