@@ -103,6 +103,31 @@ def test_a_file_that_old_keras_named_keras_stays_hdf5(numbn):
     assert h5py.is_hdf5("out.keras")
 
 
+def test_an_old_sequential_whose_first_layer_is_a_norm_keeps_its_input(numbn):
+    net = Net(version=2)
+    y = net.linear(norm := net.norm(x := net.input(3), batch_input_shape=[None, 3]), "Dense")
+    model = net.sequential(norm, y)
+    config = json.loads(reference.config_of(model))
+    config["config"] = config["config"]["layers"]  # as up to Keras 2.2
+    assert (
+        numbn("fold", reference.save(model, Path("old.h5"), json.dumps(config)), "-o out.h5")[0]
+        == 0
+    )
+
+    tree = reference.read_hdf5("out.h5")
+    first, _ = model["config"]["layers"] = json.loads(tree["@model_config"])["config"]
+    assert (first["class_name"], first["config"]["batch_input_shape"]) == ("Activation", [None, 3])
+    assert_allclose(reference.run(reference.fill(model, tree, False), x.value)[0], y.value)
+
+
+def test_a_long_list_of_names_is_cut_into_pieces(fold):
+    net = Net()
+    y = x = net.input(3)
+    for number in range(70):
+        y = net.op("ReLU", y, name=f"{number:900}")
+    assert not fold(net.model(x, net.norm(net.linear(y, "Dense"))))[1]
+
+
 def test_an_h5_file_takes_a_plan_only_if_it_has_no_model(numbn):
     weights = numbn("fold", DATA / "keras_model.weights.h5", "--dry-run")
     assert (weights.status, "give either --plan or --pair" in weights.err) == (2, True)

@@ -220,7 +220,10 @@ def fill(model, tree, archive):
                 layer["weights"] = [array for key, array in _arrays(group.get("vars", {}))]
         return model
     root = tree["model_weights"]
-    groups = [root[name] for name in _texts(root["@layer_names"])]
+    pieces = sorted(
+        (key for key in root if key.startswith("@layer_names")), key=lambda k: (len(k), k)
+    )
+    groups = [root[name] for piece in pieces for name in _texts(root[piece])]
     groups = [group for group in groups if len(group["@weight_names"])]
     for layer, group in zip(filter(_listed, layers_of(model)), groups, strict=True):
         arrays = dict(_arrays(group))

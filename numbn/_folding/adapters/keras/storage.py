@@ -132,7 +132,8 @@ class ByName(Storage):
             ]
             for slot in self._slots[layer]:
                 if slot.owner:
-                    slot.owner.weights = [*(slot.owner.weights or ()), slot.dataset]
+                    slot.owner.weights = slot.owner.weights or []
+                    slot.owner.weights.append(slot.dataset)
 
     def follows(self, model: Model, order: list[Layer]) -> bool:
         matter = {layer for layer in order if layer.weights or layer.body or layer in self._unsure}

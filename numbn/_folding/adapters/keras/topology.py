@@ -87,8 +87,10 @@ class Layer:
         """The name of the types that it computes in."""
         if self.body and self.body.outputs:
             return self.body.outputs[0].source.layer.policy
-        policy = self.config.get("dtype") or "float32"
-        return policy if isinstance(policy, str) else str(policy["config"].get("name"))
+        match policy := self.config.get("dtype") or "float32":
+            case {"config": {"name": name}}:
+                return str(name)
+        return str(policy)
 
 
 class Model:
@@ -210,7 +212,7 @@ def _kind(entry: Json) -> str:
         return _OPERATORS.get(config.get("function"), "")
     # An operation has neither of these settings, and may have a layer's name but another meaning.
     is_layer = "trainable" in config or "dtype" in config
-    return name if is_layer or name in (*_MODELS, "Add", "Subtract") else ""
+    return name if is_layer or name in (INPUT, *_MODELS, "Add", "Subtract") else ""
 
 
 def _call(layer: Layer, node: Json) -> Call:

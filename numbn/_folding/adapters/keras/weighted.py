@@ -79,7 +79,7 @@ def _layer_shapes(layer: Layer, inputs: int | None) -> list[_Sizes]:
 
 
 def _norm_shapes(layer: Layer, shape: Shape, found: list[tuple[int, ...]]) -> list[_Sizes]:
-    count = 2 + layer.config["scale"] + layer.config["center"]
+    count = 2 + bool(layer.config["scale"]) + bool(layer.config["center"])
     one: _Sizes = found[0] if found else ()
     with suppress(FoldError):  # then it stays, and its arrays need only agree with each other
         one = (length(shape, _norm_axis(layer, shape)) or math.prod(filter(None, one)),)
