@@ -99,6 +99,10 @@ class _Planner:
         """Find the pair that gives the layer the very arrays that the rules gave it."""
         reason = "its channels reach the layer in an order that a pair cannot state"
         for pair in self._candidates(layer, norm):
+            if "flatten" in pair and not edit.arrays[layer]["weight"].any(axis=0).all():
+                raise FoldError(
+                    f"the zeros in {layer!r} hide the order of its inputs: load its weights"
+                )
             try:
                 if same_arrays(_folded(state, pair), edit.arrays[layer]):
                     return pair

@@ -62,6 +62,13 @@ def test_a_next_layer_has_its_geometry(planned, layer):
     assert planned(nn.Sequential(norm(), layer))["pairs"][0]["direction"] == "next"
 
 
+def test_a_head_that_starts_at_zero_cannot_tell_the_order(planned):
+    parts = {"bn": norm(), "fc": nn.Linear(64, 2)}
+    nn.init.zeros_(parts["fc"].weight)
+    plan = planned(Net(lambda m, x: m.fc(m.bn(x).permute(0, 2, 3, 1).flatten(1)), **parts))
+    assert "hide the order" in plan["unpaired"][0]["note"]
+
+
 def test_a_layer_between_norms_takes_the_one_right_after_it(planned):
     plan = planned(nn.Sequential(norm(), conv(), norm(), norm()))
     assert [pair["norm"] for pair in plan["pairs"]] == ["2"]
