@@ -184,6 +184,16 @@ def test_layers_in_an_order_that_keras_would_not_give_them_keep_their_places(fol
     assert classes(fold(model)[0]) == ["Dense", "Activation", "ReLU"]
 
 
+def test_a_nested_model_is_reordered_only_in_an_archive(fold, suffix):
+    net = Net()
+    x, inner = net.input(3), net.input(3)
+    long = net.norm(net.norm(net.linear(inner, "Dense", bias=True)))
+    short = net.op("ReLU", net.linear(inner, "Dense", bias=True))
+    folded, _ = fold(net.model(x, net.call(net.model(inner, net.op("Add", long, short)), x)))
+    assert "BatchNormalization" not in classes(folded)
+    assert classes(folded).count("Activation") == (2 if suffix == ".h5" else 0)
+
+
 def test_a_layer_of_two_models_stays(fold):
     net = Net()
     x, inner = net.input(3), net.input(3)
