@@ -5,34 +5,17 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import fused
 from .contenders import PEERS, ours
 from .floor import floor
 from .grid import DTYPES, EPS, GRID, MOST_ERROR, OFF_GRID, OPERATIONS, Batch, Shape
+from .tables import Cell, error_of, microseconds, print_heading, print_row
 from .timing import race
 
 LARGE = 4_000_000  # bytes of input from which the floor is memory, not the cost of a call
-
-
-class Cell(NamedTuple):
-    shape: str
-    operation: str
-    nbytes: int
-    seconds: dict[str, float]
-    errors: dict[str, float]
-
-    @property
-    def speedup(self) -> float:
-        """Over the fastest peer."""
-        peers = [time for name, time in self.seconds.items() if name in PEERS]
-        return min(peers, default=float("nan")) / self.seconds["numbn"]
-
-    @property
-    def over_floor(self) -> float:
-        return self.seconds["numbn"] / self.seconds["floor"]
 
 
 def _expected(batch: Batch, operation: str) -> np.ndarray:
@@ -47,12 +30,6 @@ def _expected(batch: Batch, operation: str) -> np.ndarray:
     return reference.forward(batch.beta)
 
 
-def _error(result: Any, expected: np.ndarray, axis: int) -> float:
-    if hasattr(result, "movedim"):  # a tensor
-        result = result.detach().movedim(1, axis).double()
-    return float(np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max())
-
-
 def measure(
     shape: Shape, dtype: str, peers: Sequence[str], operations: Sequence[str]
 ) -> Iterator[Cell]:
@@ -61,27 +38,12 @@ def measure(
     for operation in operations:
         calls = {name: own[operation] for name, own in contenders.items() if operation in own}
         expected = _expected(batch, operation)
-        errors = {name: _error(call()[0], expected, batch.axis) for name, call in calls.items()}
+        errors = {name: error_of(call()[0], expected, batch.axis) for name, call in calls.items()}
         if not errors["numbn"] <= MOST_ERROR[dtype]:
             raise SystemExit(f"{operation} on {shape} is off by {errors['numbn']:.1e}")
         del expected
         seconds = race(calls | {"floor": floor(batch)[operation]})
         yield Cell(str(shape), operation, batch.x.nbytes, seconds, errors)
-
-
-def print_row(*columns: object) -> None:
-    first, second, *others = map(str, columns)
-    print(f"| {first:<18} | {second:<20} |", *(f"{text:>9} |" for text in others), flush=True)
-
-
-def print_heading(*columns: str) -> None:
-    print()
-    print_row(*columns)
-    print_row("-" * 18, "-" * 20, *["-" * 8 + ":"] * (len(columns) - 2))
-
-
-def microseconds(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
 
 
 def print_summary(cells: Sequence[Cell], names: Sequence[str]) -> None:
@@ -113,6 +75,11 @@ def main() -> None:
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     parser.add_argument("--off-grid", action="store_true", help="odd shapes, in place of the grid")
     parser.add_argument("--chart", type=Path, help="also draw the speedups, as .svg or .png")
+    parser.add_argument("--fused", action="store_true", help="a norm with its activation")
+    parser.add_argument(
+        "--activations", nargs="+", choices=fused.ACTIVATIONS, default=fused.ACTIVATIONS
+    )
+    parser.add_argument("--residual", action="store_true", help="with --fused, a sum between them")
     options = parser.parse_args()
     peers = options.peers
     if peers is None:
@@ -122,8 +89,12 @@ def main() -> None:
 
     names, cells = ["numbn", *peers], []
     print(f"Median microseconds per call, {options.dtype}")
+    shapes = options.shapes or (OFF_GRID if options.off_grid else GRID)
+    if options.fused:
+        fused.print_tables([(GRID | OFF_GRID)[shape] for shape in shapes], options, peers)
+        return
     print_heading("shape", "operation", *names, "floor", "speedup", "÷ floor")
-    for shape in options.shapes or (OFF_GRID if options.off_grid else GRID):
+    for shape in shapes:
         for cell in measure((GRID | OFF_GRID)[shape], options.dtype, peers, options.operations):
             cells.append(cell)
             times = [microseconds(cell.seconds.get(name)) for name in [*names, "floor"]]

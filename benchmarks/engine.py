@@ -74,14 +74,15 @@ class Growth:
 
 
 class StartUp:
-    """A new process that imports numbn and normalizes a batch large enough for the threads."""
+    """A new process that runs one forward and one backward, large enough for the threads."""
 
     params = ("cold", "warm")
     param_names = ("cache",)
     unit = "seconds"
 
     def track_import_and_first_call(self, cache: str) -> float:
-        code = "import numbn, numpy; numbn.batch_norm(numpy.ones((32, 64, 14, 14), 'f4'))"
+        code = "import numbn, numpy; x = numpy.ones((32, 64, 14, 14), 'f4')\n"
+        code += "numbn.batch_norm_backward(x, x, None, numbn.batch_norm_forward(x)[1])"
         with tempfile.TemporaryDirectory() as folder:
             for _ in range(1 if cache == "cold" else 2):
                 start = time.perf_counter()

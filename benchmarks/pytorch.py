@@ -1,17 +1,43 @@
-"""numbn.torch beside torch.nn, for asv and as a table: python -m benchmarks.pytorch"""
+"""numbn.torch's layers beside torch.nn's, for asv and as a table: python -m benchmarks.pytorch"""
 
 import copy
+import functools
 import importlib.util
 from collections.abc import Callable
 from statistics import geometric_mean
 from typing import Any
 
-from .compare import microseconds, print_heading, print_row
 from .contenders import layer_for, through_autograd
 from .grid import GRID, Batch
+from .networks import conv_blocks
+from .tables import microseconds, print_heading, print_row
 from .timing import race
 
 PASSES = ("forward and backward", "second order")
+_SMALL = 1 << 20  # bytes of input below which Python is much of a call
+
+
+def _idle_layer(batch: Batch) -> Any:
+    """Python's floor: PyTorch's layer around an autograd function that only allocates."""
+    import torch
+
+    class Idle(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Any, gamma: Any, beta: Any) -> Any:
+            ctx.save_for_backward(x, gamma, beta)
+            return torch.empty_like(x)
+
+        @staticmethod
+        def backward(ctx: Any, gy: Any) -> Any:
+            return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+    def forward(x: Any) -> Any:
+        layer.num_batches_tracked.add_(1)
+        return Idle.apply(x, layer.weight, layer.bias)
+
+    layer = layer_for(batch, torch.nn)
+    layer.forward = forward
+    return layer
 
 
 def race_layers(shape: str, passes: str) -> dict[str, float]:
@@ -19,73 +45,56 @@ def race_layers(shape: str, passes: str) -> dict[str, float]:
 
     import numbn.torch
 
-    batch, modules = Batch.random(GRID[shape]), {"numbn": numbn.torch, "torch": torch.nn}
-    return race(
-        {n: through_autograd(batch, layer_for(batch, m))[passes] for n, m in modules.items()}
+    batch = Batch.random(GRID[shape])
+    layers = {"numbn": layer_for(batch, numbn.torch), "torch": layer_for(batch, torch.nn)}
+    if passes == PASSES[0] and batch.x.nbytes < _SMALL:
+        layers["floor"] = _idle_layer(batch)
+    return race({name: through_autograd(batch, each)[passes] for name, each in layers.items()}, 5)
+
+
+def _loss(model: Any, state: Any, x: Any, labels: Any) -> Any:
+    import torch
+
+    return torch.nn.functional.cross_entropy(torch.func.functional_call(model, state, x), labels)
+
+
+def _maml(model: Any) -> Callable[[], Any]:
+    """Four tasks of five support and five query images, with one inner step."""
+    import torch
+
+    images, labels = torch.randn(2, 4, 5, 3, 84, 84), torch.arange(5)
+    state, loss = dict(model.named_parameters()), functools.partial(_loss, model, labels=labels)
+
+    def adapted_loss(support: Any, query: Any) -> Any:
+        inner = torch.func.grad(loss)(state, support)
+        return loss({name: value - 0.01 * inner[name] for name, value in state.items()}, query)
+
+    return lambda: torch.autograd.grad(
+        torch.vmap(adapted_loss)(*images).sum(), list(state.values())
     )
 
 
-def _gradient_penalty() -> tuple[Any, tuple[int, ...], bool]:
-    from torch import nn
-
-    blocks = [
-        (nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2))
-        for inputs in (3, 32, 32, 32)
-    ]
-    return nn.Sequential(*sum(blocks, ()), nn.Flatten(), nn.Linear(800, 5)), (25, 3, 84, 84), True
-
-
-def _resnet18() -> tuple[Any, tuple[int, ...], bool]:
-    from torch import nn
-
-    class Block(nn.Module):
-        def __init__(self, inputs: int, width: int) -> None:
-            super().__init__()
-            stride = width // inputs
-            first, second = unit(inputs, width, 3, stride), unit(width, width, 3, 1)
-            self.main = nn.Sequential(first, nn.ReLU(inplace=True), second)
-            self.shortcut = unit(inputs, width, 1, stride) if stride > 1 else nn.Identity()
-
-        def forward(self, x: Any) -> Any:
-            return (self.main(x) + self.shortcut(x)).relu_()
-
-    def unit(inputs: int, width: int, size: int, stride: int) -> Any:
-        conv = nn.Conv2d(inputs, width, size, stride, size // 2, bias=False)
-        return nn.Sequential(conv, nn.BatchNorm2d(width))
-
-    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
-    stem = unit(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
-    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head), (8, 3, 224, 224), False
-
-
-NETWORKS = {"gradient penalty": _gradient_penalty, "ResNet-18": _resnet18}
-
-
-def race_steps(network: str) -> dict[str, float]:
+def _hessian_vector_product(model: Any) -> Callable[[], Any]:
     import torch
 
+    x, labels = torch.randn(25, 3, 84, 84), torch.arange(25) % 5
+    names, parameters = zip(*model.named_parameters(), strict=True)
+
+    def loss(*values: Any) -> Any:
+        return _loss(model, dict(zip(names, values, strict=True)), x, labels)
+
+    return lambda: torch.autograd.functional.hvp(loss, parameters, parameters)
+
+
+TRANSFORMS = {"MAML under vmap": _maml, "Hessian-vector product": _hessian_vector_product}
+
+
+def race_transform(name: str) -> dict[str, float]:
     import numbn.torch
 
-    torch.manual_seed(0)
-    original, shape, penalized = NETWORKS[network]()
-    x, labels = torch.randn(shape, requires_grad=penalized), torch.randint(5, shape[:1])
-
-    def stepper(model: Any) -> Callable[[], None]:
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(x), labels)
-            if penalized:
-                loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
-            loss.backward()
-            optimizer.step()
-
-        return step
-
-    converted = numbn.torch.convert(copy.deepcopy(original))
-    return race({"numbn": stepper(converted), "torch": stepper(original)}, rounds=11)
+    stock = conv_blocks(track_running_stats=False)
+    models = {"numbn": numbn.torch.convert(copy.deepcopy(stock), fuse=True), "torch": stock}
+    return race({key: TRANSFORMS[name](model) for key, model in models.items()})
 
 
 def _speedup(seconds: dict[str, float]) -> float:
@@ -109,26 +118,27 @@ class Layers(_AgainstPyTorch):
         return 1 / _speedup(race_layers(shape, passes))
 
 
-class Steps(_AgainstPyTorch):
-    params = (list(NETWORKS),)
-    param_names = ("network",)
+class Transforms(_AgainstPyTorch):
+    params = (list(TRANSFORMS),)
+    param_names = ("transform",)
 
-    def track_time_over_pytorch(self, network: str) -> float:
-        return 1 / _speedup(race_steps(network))
+    def track_time_over_pytorch(self, transform: str) -> float:
+        return 1 / _speedup(race_transform(transform))
 
 
 def main() -> None:
     def show(name: str, what: str, seconds: dict[str, float]) -> float:
-        print_row(name, what, *map(microseconds, seconds.values()), f"{_speedup(seconds):.2f}")
+        times = [microseconds(seconds.get(key)) for key in ("numbn", "torch", "floor")]
+        print_row(name, what, *times, f"{_speedup(seconds):.2f}")
         return _speedup(seconds)
 
-    print("Median microseconds, float32")
-    print_heading("shape", "passes", "numbn", "torch.nn", "speedup")
+    print("Median microseconds, float32. The floor is an autograd function that does nothing.")
+    print_heading("shape", "passes", "numbn", "torch.nn", "floor", "speedup")
     for passes in PASSES:
         speedups = [show(shape, passes, race_layers(shape, passes)) for shape in GRID]
-        print_row("geometric mean", passes, "", "", f"{geometric_mean(speedups):.2f}")
-    for network in NETWORKS:
-        show(network, "whole step", race_steps(network))
+        print_row("geometric mean", passes, "", "", "", f"{geometric_mean(speedups):.2f}")
+    for name in TRANSFORMS:
+        show("four conv blocks", name, race_transform(name))
 
 
 if __name__ == "__main__":

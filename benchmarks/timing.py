@@ -8,7 +8,7 @@ from typing import Any
 _QUIET = 0.03  # seconds for the previous contender's threads to stop spinning
 _WARM_UP = 0.01
 _TURN = 0.03
-_SLOW = 0.3  # a call this long gains nothing from a warm cache
+_SLOW = 0.1  # a call this long gains nothing from a warm cache
 
 
 def _samples(call: Callable[[], Any], seconds: float) -> list[float]:
@@ -23,15 +23,20 @@ def _samples(call: Callable[[], Any], seconds: float) -> list[float]:
     return samples
 
 
-def race(calls: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
-    """Seconds per call. The contenders take turns, and each gets the median of its turns."""
-    turns: dict[str, list[float]] = {name: [] for name in calls}
-    for call in calls.values():
-        call()
+def turns(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """Seconds per call in each round. The contenders take turns."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    is_slow = {name: _samples(call, 1e-9)[0] > _SLOW for name, call in calls.items()}
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_QUIET)
-            if min(turns[name], default=0.0) < _SLOW:
+            if not is_slow[name]:
                 _samples(call, _WARM_UP)
-            turns[name].append(statistics.median(_samples(call, _TURN)))
-    return {name: statistics.median(times) for name, times in turns.items()}
+            times[name].append(statistics.median(_samples(call, _TURN)))
+            is_slow[name] = min(times[name]) > _SLOW
+    return times
+
+
+def race(calls: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
+    """The median of each contender's turns."""
+    return {name: statistics.median(times) for name, times in turns(calls, rounds).items()}

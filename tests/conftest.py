@@ -19,3 +19,37 @@ def device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+# `--rest` runs what the run before did not pass, such as the tests that lacked a framework.
+
+PASSED = "numbn/passed"
+
+
+class Passes:
+    def __init__(self, config):
+        self.cache, self.tests = config.cache, set()
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and report.passed:
+            self.tests.add(report.nodeid)
+
+    def pytest_sessionfinish(self):
+        self.cache.set(PASSED, sorted(self.tests))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rest", action="store_true", help="leave out what the last run passed")
+
+
+def pytest_configure(config):
+    is_worker = hasattr(config, "workerinput")
+    if hasattr(config, "cache") and not is_worker and not config.getoption("rest"):
+        config.pluginmanager.register(Passes(config))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("rest"):
+        passed = set(config.cache.get(PASSED, []))
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]

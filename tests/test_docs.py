@@ -1,7 +1,7 @@
 """The examples in the docs, the docstrings and examples/ run."""
 
 import doctest
-import importlib
+import importlib.util
 import re
 
 import pytest
@@ -9,7 +9,7 @@ import pytest
 from .processes import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL = ("onnx", "onnxruntime", "torch")
+OPTIONAL = ("flax", "h5py", "jax", "keras", "onnx", "onnxruntime", "torch")
 NEEDS_MORE = re.compile(r"\b(timm|cupy)\b")  # a download, or a GPU
 
 
@@ -44,14 +44,36 @@ def test_links_lead_somewhere(page):
     ids=lambda path: path.name,
 )
 def test_docstring_examples(path):
+    if "torch" in path.relative_to(ROOT).parts:
+        pytest.importorskip("torch")
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
 
 
-def run_example(name):
-    return run_python(f"import runpy; runpy.run_path('examples/{name}.py', run_name='__main__')")
+def run_example(name, *arguments):
+    start = f"import runpy, sys; sys.argv[1:] = {list(arguments)}"
+    return run_python(f"{start}; runpy.run_path('examples/{name}.py', run_name='__main__')")
+
+
+def test_a_mask_finds_the_true_statistics_of_padded_sequences_and_they_are_learned_better():
+    found = re.findall(
+        r"found mean (\S+) and variance (\S+)\. Accuracy: (\d+)%", run_example("padded")
+    )
+    without, masked = ([float(number) for number in each] for each in found)
+    assert masked[:2] == pytest.approx([20, 1.25], abs=0.1)
+    assert without[0] < 10
+    assert without[2] + 5 < masked[2]
+
+
+def test_the_example_for_any_model_shows_its_report_and_the_memory_saved():
+    if not importlib.util.find_spec("timm"):
+        pytest.skip("needs timm")
+    printed = run_example("speed_up", "test_efficientnet", "--batch", "2", "--size", "64")
+    assert re.search(r"^(\d+) of \1 converted, [1-9]", printed, re.M)
+    stock, fused, recomputed = map(int, re.findall(r"(-?\d+)% saved", printed))
+    assert stock < fused < recomputed
 
 
 def test_the_digits_network_learns_at_a_rate_that_only_norms_allow():

@@ -114,8 +114,8 @@ class Plan:
         lead = out.order if out and out.is_dense(out.order) else order or x.order
         self._outer, kept, inner = parts = _gather(lead, x.shape, axes)
         self._row, self._channel_order = (*kept, *inner), tuple(map(axes.index, kept))
-        sizes = [math.prod(x.shape[axis] for axis in part) for part in parts]
-        self.count = sizes[0] * sizes[2]
+        rows, channels, width = (math.prod(x.shape[axis] for axis in part) for part in parts)
+        self.count = rows * width
 
         self._slots = {name: slot for slot, name in enumerate(operation.arguments)}
         self._makers: list[Callable[[], Array]] = []
@@ -139,8 +139,10 @@ class Plan:
         self._last_settings = (*limits, *[0.0] * MOST_SETTINGS)[
             : MOST_SETTINGS - len(operation.settings)
         ]
-        work = Work(operation, *sizes, operands, (*operation.settings, *operation.limits))
-        self._launch = library.launcher(work) if sizes[1] else lambda *_: None
+        work = Work(
+            operation, rows, channels, width, operands, (*operation.settings, *operation.limits)
+        )
+        self._launch = library.launcher(work) if channels else lambda *_: None
 
     def _add(self, name: str, make: Callable[[], Array]) -> None:
         self._slots[name] = len(self.operation.arguments) + len(self._makers)

@@ -200,7 +200,7 @@ class Eager(torch.autograd.Function):
 
 Eager.__name__ = "Normalize"
 _named(Eager)
-record = super(torch.autograd.Function, Eager).apply  # type: ignore[misc]
+record = super(torch.autograd.Function, Eager).apply
 
 
 @_named

@@ -27,15 +27,11 @@ def over_batch(
 ) -> tuple[Maybes, Dims]:
     """`apply(*tensors)` for each of `size` samples. Returns the results, and their mapped axes."""
     if dims[mask_at] is not None:  # all channels share a mask, so each sample needs its own call
-        samples = [
-            apply(
-                *(
-                    t if dim is None else t.select(dim, n)
-                    for t, dim in zip(tensors, dims, strict=True)
-                )
-            )  # type: ignore[union-attr]
-            for n in range(size)
+        each_own = [
+            [t] * size if t is None or dim is None else t.unbind(dim)
+            for t, dim in zip(tensors, dims, strict=True)
         ]
+        samples = [apply(*own) for own in zip(*each_own, strict=True)]
         stacked = [
             each[0] if each[0] is None else torch.stack(each) for each in zip(*samples, strict=True)
         ]

@@ -63,7 +63,7 @@ def normalize(
     slope: float,
 ) -> Tensor:
     """Of the leaves and the mask."""
-    x, gamma, beta, mean, var, residual, mask = tensors
+    *_, residual, mask = tensors
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_watched = _is_exporting() if is_compiling else _calls.is_watched()
     if not is_watched and settings_suit(training, momentum, eps):
@@ -74,8 +74,21 @@ def normalize(
         is_recorded = not is_compiling and _calls.is_being_recorded()
         if check_additions(tensors) and not is_recorded and _tensors_suit(call, tensors):
             return _differentiable(tuple(call), *tensors)
+    return _by_pytorch(tensors, training, momentum, eps, activation, slope)
+
+
+def _by_pytorch(
+    tensors: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    activation: str | None,
+    slope: float,
+    spelled_out: bool = False,
+) -> Tensor:
+    x, gamma, beta, mean, var, residual, mask = tensors
     options = training, momentum, eps, activation or "", slope
-    return _composed.by_pytorch(x, mean, var, gamma, beta, *options, residual, mask)  # type: ignore[arg-type]
+    return _composed.by_pytorch(x, mean, var, gamma, beta, *options, residual, mask, spelled_out)
 
 
 @torch.compiler.allow_in_graph
@@ -84,9 +97,8 @@ def _differentiable(options: tuple[Any, ...], *tensors: Maybe) -> Tensor:
     call = Call(*options)
     if not _calls.has_nested_tangents():
         return Normalize.apply(call, *tensors)[0]
-    x, gamma, beta, mean, var, residual, mask = tensors
-    settings = call.training, 1.0 - call.decay, call.eps, call.activation or "", call.slope
-    return _composed.by_pytorch(x, mean, var, gamma, beta, *settings, residual, mask, True)  # type: ignore[arg-type]
+    settings = call.training, 1.0 - call.decay, call.eps, call.activation, call.slope
+    return _by_pytorch(tensors, *settings, spelled_out=True)
 
 
 @torch.compiler.assume_constant_result

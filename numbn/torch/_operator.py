@@ -85,7 +85,7 @@ def _run(
         _models(name, call, tuple(tensors)),
         strict=True,
     )
-    return [result.to(model[1]) for result, model in found if model is not None]
+    return [result.to(model[1]) for result, model in found if result is not None and model]
 
 
 @_run.register_fake

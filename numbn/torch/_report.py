@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .._engine.checks import Activation
 from . import _fusion
 from ._convert import check_model, is_converted, why_not_convertible
+from ._folding import is_norm
 from ._modules import Norm
 
 
@@ -50,13 +51,6 @@ def report(model: nn.Module) -> Rows:
     """
     check_model(model)
     return Rows(_row(model, name, norm) for name, norm in model.named_modules() if is_norm(norm))
-
-
-def is_norm(module: nn.Module) -> bool:
-    is_instance_norm = isinstance(module, nn.modules.instancenorm._InstanceNorm)
-    return isinstance(module, _BatchNorm) or (
-        "running_var" in module._buffers and not is_instance_norm
-    )
 
 
 def _row(model: nn.Module, name: str, norm: nn.Module) -> Row:

@@ -45,11 +45,31 @@ QUICK = {
     "transformers resnet": of_transformers("ResNet", **NARROW),
 }
 SLOW = {
-    **{f"torchvision {name}": vision(name) for name in ["resnet18", "efficientnet_b0", "mobilenet_v3_small", "shufflenet_v2_x0_5", "regnet_y_400mf", "densenet121"]},
-    **{f"timm {name}": of_timm(name) for name in ["mobilenetv3_large_100", "efficientnet_b0", "resnet10t", "mobilevit_xxs", "ghostnet_050", "dla46_c"]},
+    **{
+        f"torchvision {name}": vision(name)
+        for name in [
+            "resnet18",
+            "efficientnet_b0",
+            "mobilenet_v3_small",
+            "shufflenet_v2_x0_5",
+            "regnet_y_400mf",
+            "densenet121",
+        ]
+    },
+    **{
+        f"timm {name}": of_timm(name)
+        for name in [
+            "mobilenetv3_large_100",
+            "efficientnet_b0",
+            "resnet10t",
+            "mobilevit_xxs",
+            "ghostnet_050",
+            "dla46_c",
+        ]
+    },
     "transformers mobilenet_v2": of_transformers("MobileNetV2", depth_multiplier=0.35),
     "transformers regnet": of_transformers("RegNet", groups_width=8, **NARROW),
-}  # fmt: skip
+}
 
 
 def logits(model, x):

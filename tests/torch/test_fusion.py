@@ -14,7 +14,11 @@ from torch.utils.checkpoint import checkpoint
 import numbn.torch as nbt
 
 CLOSE = {"rtol": 1e-9, "atol": 1e-9}
-ACTIVATION_EVENTS = {f"aten::{name}{end}" for end in ("", "_") for name in ("relu", "relu6", "hardtanh", "leaky_relu", "hardswish", "silu", "gelu")}  # fmt: skip
+ACTIVATION_EVENTS = {
+    f"aten::{name}{end}"
+    for end in ("", "_")
+    for name in ("relu", "relu6", "hardtanh", "leaky_relu", "hardswish", "silu", "gelu")
+}
 
 
 class Block(nn.Module):

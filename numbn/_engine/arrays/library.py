@@ -79,7 +79,7 @@ def dense_strides(shape: Sequence[int], order: Axes, itemsize: int) -> tuple[int
 
 
 class Library(Protocol):
-    is_gpu = False  # if not, its kernels also take an input whose rows lie apart
+    is_gpu: bool = False  # if not, its kernels also take an input whose rows lie apart
 
     def key(self, arrays: Sequence[Array | None]) -> Hashable:
         """A quick stand-in for the arrays' specs: equal keys mean equal specs."""

@@ -23,7 +23,7 @@ class Program(NamedTuple):
     field: int  # how far into an array's handle its address lies; 0 if the handle is the address
     absent: Address  # the handle that stands for no array
     launches: Address
-    count: int
+    length: int
 
 
 class Launch(NamedTuple):
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
 
     job: Address
     parts: Address
-    count: int
+    length: int
     unused: int = 0
 
 
@@ -39,7 +39,7 @@ class Job(NamedTuple):
     """A task is a group of channels with all of its chunks, or with just one."""
 
     stages: Address
-    count: int
+    length: int
     chunks: int  # of a group
     per_task: int
     is_backwards: int
@@ -59,7 +59,7 @@ class Part(NamedTuple):
 
 class Stage(NamedTuple):
     calls: Address
-    count: int
+    length: int
     order: int  # as in `stages.Steps`
 
 
@@ -84,7 +84,7 @@ def _work(operands: Address, sizes: Address, _: Address, workspace: Address) -> 
         lowest, first = task - group * job.chunks, group * job.group_size
         channels = min(job.group_size, job.channels - first)
         home = workspace + tables + group * job.group_pitch
-        for number in range(job.count):
+        for number in range(job.length):
             calls, count, order = record_at(Stage, job.stages, number)
             for each in range(job.per_task if order else 1):
                 chunk = lowest + (job.per_task - 1 - each if order < 0 else each)
@@ -115,10 +115,12 @@ def _run(address: Address, handles: Address, settings: tuple[float, ...]) -> boo
         launch = record_at(Launch, launches, number)
         operands = on_the_stack(launch)
         sizes = operands + 16
-        if launch.count == 1:
+        if launch.length == 1:
             call_at(worker, (operands, sizes, strides, workspace))
         else:  # with one inner size, two operands, and a thread for each part
-            call_at(parallel_for, (worker, operands, sizes, strides, workspace, 1, 2, launch.count))
+            call_at(
+                parallel_for, (worker, operands, sizes, strides, workspace, 1, 2, launch.length)
+            )
     _free(memory)
     return True
 

@@ -10,7 +10,7 @@ from ..work import MOST_SETTINGS, Work
 from . import channels, interleaved, masks, planar, steps, tiling
 from .chunks import Census, Chunk, Sweep, census_of, chunks_of, sweeps_of
 from .records import Gathering, Mapping, Reducing
-from .steps import ANYWHERE, CALL, SCRATCH, TABLES, Member, Spot, Step, step
+from .steps import ANYWHERE, CALL, SCRATCH, TABLES, Field, Member, Spot, Step, step
 from .streams import Cursor, Stream, streams
 from .tables import parameters, table, table_bytes
 from .tiling import CACHE_LINE, MASK_BITS, Tiling
@@ -188,11 +188,11 @@ class Stages:
     def _settings(self, stage: Stage, working: str) -> Member:
         return steps.settings(working, [self._work.settings.index(name) for name in stage.settings])
 
-    def _sweeps(self, depth: int) -> Member:
+    def _sweeps(self, depth: int) -> Field:
         sweeps = [sweeps_of(self._tiles, chunk, max(depth, 1)) for chunk in self._chunks]
         return self._per_chunk(Sweep, sweeps)
 
-    def _per_chunk(self, record: Any, rows: Sequence[Any]) -> Member:
+    def _per_chunk(self, record: Any, rows: Sequence[Any]) -> Field:
         words = np.array(rows, np.int64)
         return steps.records(record, Spot(ANYWHERE, self._constant(words), words.strides[0]))
 

@@ -94,6 +94,9 @@ class Member(NamedTuple):
     words: Sequence[int] = ()
 
 
+Field = Any  # a Member, for a field that is annotated with what the step finds there
+
+
 @intrinsic
 def enter(typing: Any, record: Any, place: Any) -> Any:
     """The record, with everything in it found at this place."""
@@ -179,16 +182,16 @@ def kind(cls: Any, *arguments: Any) -> Any:
     return cls(*arguments)
 
 
-def records(record: Any, spot: Spot) -> Member:
+def records(record: Any, spot: Spot) -> Field:
     """An array of named tuples of integers."""
     return Member(kind(_Records, record), spot)
 
 
-def address(spot: Spot) -> Member:
+def address(spot: Spot) -> Field:
     return Member(kind(_Address, "Address"), spot)
 
 
-def array(word: int) -> Member:
+def array(word: int) -> Field:
     """The address of one of the call's arrays."""
     return Member(kind(_Array, "Array"), [word])
 
@@ -232,5 +235,6 @@ def _compiled(function: Callable[..., int], record: Any, kinds: tuple[Any, ...])
 def step(function: Callable[..., int], record: Any) -> Step:
     """Compile a function for a record, unless that has been done."""
     members = [each if isinstance(each, Member) else Member(types.int64, [each]) for each in record]
-    kernel = _compiled(function, type(record), tuple(member.kind for member in members))
+    fields: Any = type(record)
+    kernel = _compiled(function, fields, tuple(member.kind for member in members))
     return Step(kernel, [word for member in members for word in member.words])

@@ -70,7 +70,8 @@ class Pool:
 
 def _shares_rightly(parallel_for: Address) -> bool:
     """Does a loop get each element of its second operand once, and all else as it was passed?"""
-    team, words, seen = numba.get_num_threads(), ctypes.POINTER(ctypes.c_ssize_t), []
+    team, words = numba.get_num_threads(), ctypes.POINTER(ctypes.c_ssize_t)
+    seen: list[tuple[int, int, int]] = []
 
     @ctypes.CFUNCTYPE(None, words, words, words, ctypes.c_ssize_t)
     def loop(operands: Any, sizes: Any, _: Any, data: int) -> None:

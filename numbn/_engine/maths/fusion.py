@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from . import formulas
 from .activations import ACTIVATIONS, Activation
-from .operations import Operation
+from .operations import Formula, Operation
 from .reals import Real
 from .sums import Named
 
@@ -92,7 +92,7 @@ def _fused(plain: Operation, fusion: Fusion) -> Operation:
         return _gradient(row, fusion)
     if fusion.activation and "r" in plain.results:
         row = keeping_z(row)
-    after = [add_residual] * fusion.has_residual + [activate] * bool(fusion.activation)
+    after = *_if(fusion.has_residual, add_residual), *_if(fusion.activation, activate)
     return replace(row, map=(*row.map, *after))
 
 
@@ -103,12 +103,15 @@ def keeping_z(forward: Operation) -> Operation:
     return replace(forward, results=(*forward.results, *more), stats=(*forward.stats, *more))
 
 
+def _if(condition: object, *formulas: Formula) -> tuple[Formula, ...]:
+    return formulas if condition else ()
+
+
 def _gradient(row: Operation, fusion: Fusion) -> Operation:
-    is_gated = bool(fusion.activation)
     if fusion.is_gated_by_y:
         row = replace(row, map=(z_from_y, gate_gy, *row.map))
-    elif is_gated:
-        before = formulas.map_forward, *[add_residual] * fusion.has_residual, gate_gy
+    elif fusion.activation:
+        before = formulas.map_forward, *_if(fusion.has_residual, add_residual), gate_gy
         row = replace(row, map=(*before, *row.map))
         if row.stats:
             row = replace(row, given=(*row.given, *_Z), stats=(*row.stats, *_Z))
@@ -119,12 +122,13 @@ def _gradient(row: Operation, fusion: Fusion) -> Operation:
     if "ggx" not in row.inputs:
         outputs = *row.outputs, *["gresidual"] * fusion.has_residual
         return replace(row, map=(*row.map, to_residual), outputs=outputs)
-    after = [add_ggresidual] * fusion.has_residual + [curve if fusion.is_curved else stay_straight]
+    bend: Formula = curve if fusion.is_curved else stay_straight
+    after = *_if(fusion.has_residual, add_ggresidual), bend
     return replace(
         row,
         inputs=(*row.inputs, *["ggresidual"] * fusion.has_residual),
         outputs=(*row.outputs, *["q"] * (fusion.is_curved or fusion.has_residual)),
-        map=(*row.map, *after, *[gate_ggy2] * is_gated),
+        map=(*row.map, *after, *_if(fusion.activation, gate_ggy2)),
     )
 
 
@@ -149,7 +153,7 @@ def adding(backward: Operation, has_mask: bool) -> Operation:
         name=f"adding_{backward.name}",
         inputs=(*backward.inputs, "gx2"),
         given=(*backward.given, "ggamma2", *("gmean2", "gvar2") * is_fixed),
-        solve=(*backward.solve, add_ggamma2, *[add_gmean2_gvar2] * is_fixed),
+        solve=(*backward.solve, add_ggamma2, *_if(is_fixed, add_gmean2_gvar2)),
         map=(*backward.map, add_gx2),
         in_place="gx2",
         is_masked=has_mask,

@@ -132,6 +132,7 @@ class _Tracer(fx.Tracer):
     """Enters every submodule that it can, and records a call to each of the others."""
 
     proxy_buffer_attributes = True
+    opens_norms = True  # numbn's layers would otherwise record themselves as leaves
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         super().__init__()

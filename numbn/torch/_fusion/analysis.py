@@ -71,18 +71,18 @@ class _Run:
         self.root = stand_in(model, self.symbol, made)
         self.twins = {module: made[id(module)] for module in model.modules() if id(module) in made}
         self.outputs: dict[nn.Module, list[_Output]] = defaultdict(list)
-        self.failures: dict[nn.Module, str] = {}
+        self.failed: set[nn.Module] = set()
         self._calls: list[nn.Module] = []
         self._called: set[nn.Module] = set()
-        self._with_norms: set[nn.Module] = set()
-        for twin in reversed(self.twins.values()):
+        self.with_norms: set[nn.Module] = set()
+        for twin in self.twins.values():
             vars(twin).update({name: {} for name in _HOOKS}, training=training)
             vars(twin)["_compiled_call_impl"] = functools.partial(self._call, twin)
         self._holds_norms(self.root)
 
         for twin in self.twins.values():
             if (
-                twin in self._with_norms
+                twin in self.with_norms
                 and twin not in self._called
                 and not isinstance(twin, _BatchNorm)
             ):
@@ -92,8 +92,8 @@ class _Run:
 
     def _holds_norms(self, module: nn.Module) -> bool:
         if any([isinstance(module, _BatchNorm), *map(self._holds_norms, module.children())]):
-            self._with_norms.add(module)
-        return module in self._with_norms
+            self.with_norms.add(module)
+        return module in self.with_norms
 
     def _call_alone(self, module: nn.Module) -> None:
         if type(module).forward is nn.Module.forward:  # a container
@@ -106,18 +106,13 @@ class _Run:
             ]
             count = max(sum(each.default is each.empty for each in parameters), bool(parameters))
             self._block(
-                self._call(module, *(self.symbol.new() for _ in range(count))), "is returned"
+                self._call(module, *(self.symbol.fresh() for _ in range(count))), "is returned"
             )
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outputs = [output for output in map(_output_of, _symbols((args, kwargs))) if output]
-        if (
-            not outputs
-            and module not in self._with_norms
-            and len(args) == 1
-            and not module._modules
-        ):
-            return self.symbol.new()
+        if not outputs and module not in self.with_norms and len(args) == 1 and not module._modules:
+            return self.symbol.fresh()
         self._called.add(module)
         self._calls.append(module)
         for output in outputs:
@@ -132,17 +127,15 @@ class _Run:
             )
             self._block(vars(module), f"is kept by {type(module).__name__}")
             return result
-        except Exception as error:  # it comes from the user's code
-            self.failures[module] = (
-                f"{type(module).__name__}'s forward could not be followed ({type(error).__name__})"
-            )
+        except Exception:  # it comes from the user's code
+            self.failed.add(module)
             self._block((args, kwargs), f"is read by {type(module).__name__}")
-            return self.symbol.new()
+            return self.symbol.fresh()
         finally:
             self._calls.pop()
 
     def _normalized(self, norm: nn.Module, *x: Any) -> Any:
-        symbol = self.symbol.new()
+        symbol = self.symbol.fresh()
         vars(symbol)["output"] = output = _Output(norm, list(self._calls), sources=[*x])
         self.outputs[norm].append(output)
         return symbol
@@ -179,11 +172,11 @@ class _Run:
                 min(len(output.calls), len(self._calls)),
             )
             if not asked.is_in_place:
-                return self.symbol.new()
+                return self.symbol.fresh()
             del vars(first)["output"]
             return first
         is_sum = readers.sum_in(func, args, kwargs) is not None
-        if is_sum and (total := self._sum(*args, is_in_place)) is not None:
+        if is_sum and (total := self._sum(is_in_place, *args)) is not None:
             return total
 
         self._block((args, kwargs), f"is read by {name.strip('_')}")
@@ -192,10 +185,10 @@ class _Run:
         norm = self._calls[-1] if self._calls else None
         if name == "batch_norm" and isinstance(norm, _BatchNorm):
             return self._normalized(norm, *args[:1])
-        return self.symbol.new()
+        return self.symbol.fresh()
 
-    def _sum(self, left: Any, right: Any, is_in_place: bool) -> Any:
-        """The sum's symbol, if a norm can take it in. Only one of two can, and in place the left."""
+    def _sum(self, is_in_place: bool, left: Any, right: Any) -> Any:
+        """The sum's symbol, if a norm can take it in. Of two, or in place, only the left can."""
         for own, other in [(left, right), (right, left)][: 1 if is_in_place else 2]:
             output = _output_of(own) if isinstance(own, Symbol) else None
             if (
@@ -208,7 +201,7 @@ class _Run:
                 self._block(other, "is added to that of another norm, which takes in the sum")
                 if is_in_place:
                     return own
-                total = self.symbol.new()
+                total = self.symbol.fresh()
                 vars(total)["output"] = output
                 vars(own)["output"] = _Spent(output)
                 return total
@@ -278,7 +271,7 @@ def _sites(model: nn.Module, norms: list[nn.Module], training: bool) -> dict[nn.
                     if len(set(each)) == 1
                     else "it is called more than once, and differently"
                 )
-        if not run.failures.keys() & run._with_norms:
+        if not run.failed & run.with_norms:
             break
     return found
 

@@ -110,7 +110,7 @@ class Pending(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         """For compiled code, which asks no one's `__torch_function__`."""
         args, kwargs = tree_map_only(
             cls, lambda each: each.state.unactivated(), (args, kwargs or {})
@@ -120,7 +120,7 @@ class Pending(Tensor):
     def _reveal(self) -> None:
         if type(self) is Pending:
             with torch.inference_mode(False), torch.set_grad_enabled(self.state.is_recorded):
-                self._become(super(torch.autograd.Function, _Reveal).apply(self))  # type: ignore[misc]
+                self._become(super(torch.autograd.Function, _Reveal).apply(self))
 
     def _become(self, other: Tensor) -> Tensor:
         """Trade places, so that every name for this object has the other tensor."""

@@ -1,4 +1,4 @@
-"""What a norm expects to follow it, and whether the model is still as it was when that was found."""
+"""What a norm expects to follow it, and whether the model has changed since that was found."""
 
 import sys
 from typing import Any, NamedTuple

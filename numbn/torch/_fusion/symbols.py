@@ -8,6 +8,7 @@ import copy
 import dis
 import sys
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Size(int):
 
 
 class Shape(tuple[int, ...]):
-    __eq__, __ne__, __hash__ = Size.__eq__, Size.__ne__, tuple.__hash__  # type: ignore[assignment]
+    __eq__, __ne__, __hash__ = Size.__eq__, Size.__ne__, tuple.__hash__
 
     def __getitem__(self, index: Any) -> Any:
         return Shape(super().__getitem__(index)) if isinstance(index, slice) else Size(8)
@@ -74,7 +75,7 @@ class Symbol(Tensor):
     truth: bool
 
     @classmethod
-    def new(cls) -> Any:
+    def fresh(cls) -> Any:
         return Tensor._make_subclass(cls, torch.empty(0, device="meta"))
 
     @classmethod
@@ -113,29 +114,25 @@ class Symbol(Tensor):
 
 def stand_in(value: Any, symbol: type[Symbol], made: dict[int, Any]) -> Any:
     """A module's twin, which holds symbols for tensors and which its forward is free to change."""
+    twin: Any
     if id(value) in made:
         return made[id(value)]
     if isinstance(value, Tensor):
-        return made.setdefault(id(value), symbol.new())
+        return made.setdefault(id(value), symbol.fresh())
     if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
         twin = made[id(value)] = object.__new__(type(value))
         vars(twin).update(
             {name: stand_in(each, symbol, made) for name, each in vars(value).items()}
         )
         return twin
-    if isinstance(getattr(value, "__self__", None), nn.Module):  # a bound method
-        return getattr(value.__func__, "__get__")(stand_in(value.__self__, symbol, made))  # noqa: B009
+    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
+        return MethodType(value.__func__, stand_in(value.__self__, symbol, made))
     if type(value) is tuple:
         return tuple(stand_in(each, symbol, made) for each in value)
-    if isinstance(value, list | dict | set):
-        twin = made[id(value)] = copy.copy(value)
-        for key in (
-            ()
-            if isinstance(value, set)
-            else list(value)
-            if isinstance(value, dict)
-            else range(len(value))
-        ):
+    if not isinstance(value, list | dict | set):
+        return value
+    twin = made[id(value)] = copy.copy(value)
+    if not isinstance(value, set):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
             twin[key] = stand_in(value[key], symbol, made)
-        return twin
-    return value
+    return twin

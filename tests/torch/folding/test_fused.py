@@ -1,7 +1,6 @@
 """Folding numbn's layers that do more than normalize, by every route."""
 
 import copy
-import inspect
 import pickle
 
 import pytest
@@ -17,13 +16,7 @@ import numbn.torch  # noqa: E402
 from ...folding.checkpoints.models import randomized  # noqa: E402
 from .models import IMAGES, NormAct, ResNet18, conv, noise, norm, norms_of  # noqa: E402
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning"),
-    pytest.mark.skipif(
-        "activation" not in inspect.signature(numbn.torch.batch_norm).parameters,
-        reason="the layers take no activation",
-    ),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 ACTIVATIONS = [
     None,
     "relu",
