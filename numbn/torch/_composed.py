@@ -81,11 +81,14 @@ def by_pytorch(
     mask: Tensor | None,
     spelled_out: bool = False,
 ) -> Tensor:
-    """The whole call. PyTorch's operator serves unless there is a mask, or it is `spelled_out`:
-    its own derivatives are wrong beyond the second."""
+    """The whole call. PyTorch's operator serves unless a mask bears on the statistics, or the call
+    is `spelled_out`: the operator's own derivatives are wrong beyond the second."""
     if mask is not None:
-        mask = (mask if mask.dim() == x.dim() else mask.unsqueeze(1)) != 0
-    if mask is None and not spelled_out:
+        # Give it a channel axis unless it has one, with no branch that would stop torch.fx.
+        mask = mask.unsqueeze(1).flatten(1, 2 + mask.dim() - x.dim()) != 0
+    if (mask is None or not training) and not spelled_out:
+        # What is masked can reach only the gradients here. Without them, this can be folded.
+        x = _only(mask, x) if mask is not None and torch.is_grad_enabled() else x
         z = functional.batch_norm(x, mean, var, gamma, beta, training, momentum, eps)
     else:
         wide = _widened(x, mask)
