@@ -2,12 +2,16 @@
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from ..work import Array, Launch, Work
 from .library import FLOAT64, Library, Spec
+
+# For some arrays' layouts: each of the others, and the distances at which the first would meet it.
+_spans: dict[Hashable, list[tuple[int, int, int]]] = {}
+_MOST_SPANS = 4096
 
 
 class Gpu(Library):
@@ -41,6 +45,21 @@ class Gpu(Library):
         from .. import cuda
 
         return cuda.Launcher(work, self)
+
+    def overlapping(self, array: Array, others: Sequence[Array | None]) -> list[int]:
+        """This runs in every call that writes, so the arrays' spans are found once."""
+        arrays, address = (array, *others), self.address
+        if (spans := _spans.get(key := (type(self), self.key(arrays)))) is None:
+            if len(_spans) >= _MOST_SPANS:
+                _spans.clear()
+            found = [range(0) if a is None else self.spec(a).span(0) for a in arrays]
+            spans = _spans[key] = [
+                (at, span.start - found[0].stop, span.stop - found[0].start)
+                for at, span in enumerate(found[1:])
+                if span and found[0]
+            ]
+        own = address(array)
+        return [at for at, low, high in spans if low < own - address(others[at]) < high]
 
     def check_alignment(self, name: str, array: Array) -> None:
         """A misaligned access is a fault on a GPU, and one that ruins the whole process."""

@@ -5,12 +5,15 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..cuda import driver
 from ..work import Array
 from .gpu import Gpu
 from .library import Axes, Library, Spec, dense_strides
+from .numpy import NUMPY
 
-from numba import cuda  # isort: skip (only now is it known to be NVIDIA's)
+_MOST_STREAMS = 64
 
 
 class Numba(Gpu):
@@ -19,7 +22,7 @@ class Numba(Gpu):
     def __init__(self, index: int, bound: Any) -> None:
         self.index, self.bound = index, bound
         self._handle = driver.handle_of(bound)
-        self._this_thread = threading.local()
+        self._this_thread = _Workspaces()
 
     def __str__(self) -> str:
         bound = f", bound to {self.bound}" if self.bound else ""
@@ -30,46 +33,47 @@ class Numba(Gpu):
 
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
         strides = dense_strides(shape, order, dtype.itemsize)
-
-        def empty() -> Array:
-            with driver.using(self.index):
-                return cuda.device_array(shape, dtype, strides=strides, stream=self.bound)
-
-        return empty
+        return driver.allocator(self.index, shape, strides, dtype, self.bound)
 
     def stream(self) -> int:
         return self._handle
 
     def workspace(self, nbytes: int) -> Callable[[], Array]:
         """Numba pools no memory, so each stream keeps a buffer. So does each thread, since two
-        threads' launches may alternate on one stream."""
+        threads' launches may alternate on one stream. A buffer that is outgrown stays too, since a
+        captured graph may hold its address. Sizes are powers of two, so those add up to less."""
+        nbytes = 1 << nbytes.bit_length()
         allocate, kept = super().workspace(nbytes), self._this_thread
 
         def reuse() -> Array:
-            if getattr(kept, "nbytes", -1) < nbytes:
-                kept.buffer, kept.nbytes = allocate(), nbytes
-            return kept.buffer
+            if kept.nbytes < nbytes:
+                kept.buffers, kept.nbytes = [allocate(), *kept.buffers], nbytes
+            return kept.buffers[0]
 
         return reuse
+
+
+class _Workspaces(threading.local):
+    nbytes = 0
+    buffers: Sequence[Array] = ()
 
 
 class WithGuests(Gpu):
     """Another library's arrays, and some of Numba's that are bound to no stream: a layer's own."""
 
     def __init__(self, host: Gpu) -> None:
-        self.host, self.index, self._guests = host, host.index, on_stream(host.index, 0)
-
-    def _of(self, array: Array) -> Gpu:
-        return self._guests if hasattr(array, "__cuda_ndarray__") else self.host
+        self.host, self.index = host, host.index
 
     def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        return tuple([a if a is None else self.spec(a) for a in arrays])
+        guests = [array if _is_guest(array) else None for array in arrays]
+        others = [None if _is_guest(array) else array for array in arrays]
+        return super().key(guests), self.host.key(others)
 
     def spec(self, array: Array) -> Spec:
-        return self._of(array).spec(array)
+        return super().spec(array) if _is_guest(array) else self.host.spec(array)
 
     def address(self, array: Array) -> int:
-        return self._of(array).address(array)
+        return driver.address_of(array) if _is_guest(array) else self.host.address(array)
 
     def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
         return self.host.allocator(shape, order, dtype)
@@ -78,12 +82,29 @@ class WithGuests(Gpu):
         return self.host.stream()
 
 
-on_stream = functools.lru_cache(maxsize=64)(Numba)
 _with_guests = functools.cache(WithGuests)
 
 
+def _is_guest(array: Array) -> bool:
+    return hasattr(array, "__cuda_ndarray__")
+
+
+def on_stream(index: int, stream: Any) -> Numba:
+    """By the stream's handle, since Numba may have many objects for one stream."""
+    known, handle = driver.belongings(index), driver.handle_of(stream)
+    if (library := known.get(handle)) is None:
+        library = known.setdefault(handle, Numba(index, stream if handle else 0))
+        for oldest in [bound for bound in [*known] if bound][:-_MOST_STREAMS]:
+            known.pop(oldest, None)
+    return library
+
+
 def adopt(name: str, array: Array) -> tuple[Library, Array]:
-    library = on_stream(driver.device_of(array), array.stream)
+    if (owner := driver.owner_of(array)) is None:
+        return NUMPY, np.asarray(array)
+    if (index := driver.device_of(owner)) is None:
+        raise ValueError(f"{name}'s memory was freed when its context was closed; make it again")
+    library = on_stream(index, owner.stream)
     library.check_alignment(name, array)
     return library, array
 

@@ -1,24 +1,36 @@
-"""The host's dealings with the CUDA driver: all the code that the simulator cannot reach."""
+"""The host's dealings with the CUDA driver: all the code that the simulator cannot reach.
 
+numba-cuda compiles the kernels, but its dispatcher would take most of a call's time to launch them.
+So they are loaded and launched here. A loaded kernel belongs to no context, and outlives them all.
+"""
+
+import ctypes
 import functools
-import warnings
+import struct
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver as bindings
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
-from numba.cuda.cudadrv.driver import driver
+from numba.cuda.cudadrv.driver import CudaAPIError, MemoryPointer, driver
 from numba.cuda.cudadrv.error import CudaSupportError
 
 from ..caching import cached
 from .intrinsics import WARP
-from .signatures import Source
+from .signatures import Source, leaves
 from .tiling import Limits
 
 LIMITS = Limits(warp=WARP, threads=256, blocks=1024, rows=16)
+
+_MOST_PARAMETERS = 128
+_CELL = {types.float32: "f4x", types.float64: "d", types.int64: "q"}  # pointers are "Q"
+
+
+# Devices
 
 
 @functools.cache
@@ -37,16 +49,97 @@ def current_device() -> int:
     return 0 if (current := cuda.gpus.current) is None else current.id
 
 
-def device_of(array: Any) -> int:
-    return array.gpu_data.context.device.id
+def _check(status: Any, *_: Any) -> None:
+    """For the calls of every launch, which skip Numba's wrapper and its logging."""
+    if status:
+        raise CudaAPIError(status, f"the CUDA driver answered numbn with {status.name}")
+
+
+class _Device:
+    """Makes a device's primary context current, and then restores the caller's."""
+
+    def __init__(self, index: int) -> None:
+        device_count()
+        self._device = driver.get_device(index)
+
+    def context(self) -> Any:
+        """Numba's, which is a new one after `cuda.close()`."""
+        if (context := self._device.primary_context) is None:
+            # In making it, Numba replaces the current context and does not put it back.
+            callers = driver.cuCtxGetCurrent()
+            context = self._device.get_primary_context()
+            driver.cuCtxSetCurrent(callers)
+        return context
+
+    def __enter__(self) -> Any:
+        context = self.context()
+        _check(*bindings.cuCtxPushCurrent(context.handle))
+        return context
+
+    def __exit__(self, *_: object) -> None:
+        _check(*bindings.cuCtxPopCurrent())
+
+
+using = functools.cache(_Device)
+
+
+def belongings(device: int) -> dict[Any, Any]:
+    """A place for what `cuda.close()` makes void: the device's memory and its streams."""
+    return using(device).context().extras.setdefault(__name__, {})
+
+
+# Numba's arrays
+
+
+def owner_of(array: Any) -> Any:
+    """The array that knows where this one lies, or None if it is not on a device after all.
+
+    Managed and mapped arrays are NumPy's too, and so pass their class to their views and copies.
+    """
+    while array is not None and not hasattr(array, "gpu_data"):
+        array = getattr(array, "base", None)
+    return array
+
+
+def device_of(owner: Any) -> int | None:
+    """None if its memory has gone with its context."""
+    try:
+        context = owner.gpu_data.context
+        device = context.device
+        is_alive = device.primary_context and device.primary_context.extras is context.extras
+        return device.id if is_alive else None
+    except ReferenceError:
+        return None
 
 
 def address_of(array: Any) -> int:
-    return array.device_ctypes_pointer.value or 0
+    if (owner := owner_of(array)) is array:
+        return array.gpu_data.device_ctypes_pointer.value or 0
+    return address_of(owner) + array.ctypes.data - owner.ctypes.data
 
 
 def handle_of(stream: Any) -> int:
     return int(stream.__cuda_stream__()[1]) if stream else 0
+
+
+def allocator(
+    device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, stream: Any
+) -> Callable[[], Any]:
+    """`cuda.device_array`, with the layout worked out once."""
+    with using(device) as context:
+        nothing = MemoryPointer(context, bindings.CUdeviceptr(0), 0)
+        model = vars(DeviceNDArray(shape, strides, dtype, stream, nothing))
+        context.prepare_for_use()
+
+    def empty() -> Any:
+        array = DeviceNDArray.__new__(DeviceNDArray)
+        vars(array).update(model)
+        if array.alloc_size:
+            with using(device) as context:
+                array.gpu_data = context.memalloc(array.alloc_size)
+        return array
+
+    return empty
 
 
 def to_device(values: np.ndarray) -> Any:
@@ -55,32 +148,50 @@ def to_device(values: np.ndarray) -> Any:
     return DeviceNDArray(values.shape, values.strides, values.dtype, gpu_data=memory)
 
 
-@functools.cache
-def using(device: int) -> AbstractContextManager[None]:
-    """Makes the device's primary context current, and then restores the caller's."""
-    device_count()
-    # On first meeting a device, Numba replaces the current context and does not put it back.
-    callers = driver.cuCtxGetCurrent()
-    cuda.gpus[device].get_primary_context()
-    driver.cuCtxSetCurrent(callers)
-    return cuda.gpus[device]
+# Kernels
 
 
 @functools.cache
 def compiled(source: Source) -> Any:
+    """Numba's kernel, which has the code for any device."""
     jit = functools.partial(cuda.jit, types.void(*source.arguments))
     # There is nothing to link, and without LTO a card runs the very PTX that the tests inspect.
-    return cached(jit, source.function, source.name, lto=False)
+    (kernel,) = cached(jit, source.function, source.name, lto=False).overloads.values()
+    return kernel
+
+
+@functools.cache
+def _loaded(source: Source, device: int) -> Any:
+    """The kernel for that device, which must be current. A launch takes it as a function."""
+    kernel = compiled(source)
+    library = driver.cuLibraryLoadData(kernel.library.get_cubin().code, [], [], 0, [], [], 0)
+    return bindings.CUfunction(int(driver.cuLibraryGetKernel(library, kernel.entry_name.encode())))
+
+
+class _Parameters(threading.local):
+    """A thread's cell of 8 bytes for each parameter, and the table of their addresses that a launch
+    takes. The driver has copied them by the time that it returns, under graph capture too."""
+
+    def __init__(self) -> None:
+        self.cells = (ctypes.c_uint64 * _MOST_PARAMETERS)()
+        first = ctypes.addressof(self.cells)
+        self._table = type(self.cells)(*range(first, first + ctypes.sizeof(self.cells), 8))
+        self.table = ctypes.addressof(self._table)
+
+
+_parameters = _Parameters()
+_stream = functools.lru_cache(maxsize=64)(bindings.CUstream)
 
 
 def prepare(source: Source, blocks: int, threads: int, shared: int) -> Callable[..., None]:
-    """A function of a stream's handle and the kernel's arguments. Use both inside `using`."""
-    kernel = compiled(source)
+    """A function of a stream's handle and the kernel's numbers, with no tuples among them. Use
+    both inside `using`."""
+    function = _loaded(source, current_device())
+    fill = struct.Struct("".join(_CELL.get(kind, "Q") for kind in leaves(source.arguments)))
+    grid = function, blocks, 1, 1, threads, 1, 1, shared
 
-    @functools.lru_cache(maxsize=64)
-    def on(stream: int) -> Any:
-        with warnings.catch_warnings():  # a small batch needs few blocks
-            warnings.filterwarnings("ignore", "(?s).*Grid size")
-            return kernel[blocks, threads, stream and cuda.external_stream(stream), shared]
+    def launch(stream: int, numbers: tuple[Any, ...]) -> None:
+        fill.pack_into(_parameters.cells, 0, *numbers)
+        _check(*bindings.cuLaunchKernel(*grid, _stream(stream), _parameters.table, 0))
 
-    return lambda stream, *arguments: on(stream)(*arguments)
+    return launch

@@ -4,6 +4,7 @@ Values live in nested tuples, whose lengths are known when compiling, so every l
 unrolled and every member is a register.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -113,6 +114,21 @@ def each(typing: Any, function: Any, common: Any, *sequences: Any) -> Any:
         return context.make_tuple(builder, result, answers)
 
     return result(function, common, types.StarArgTuple.from_types(sequences)), generate
+
+
+@intrinsic
+def pick(_: Any, values: Any, position: Any) -> Any:
+    """`values[position]` would be able to raise, which is a way out that passes no barrier."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        chosen, *others = _members(builder, arguments[0])
+        for at, other in enumerate(others, 1):
+            is_there = builder.icmp_signed("==", arguments[1], _I64(at))
+            members = _deep(builder, functools.partial(builder.select, is_there), other, chosen)
+            chosen = _tuple(context, builder, values[0], members)
+        return chosen
+
+    return values[0](values, types.int64), generate
 
 
 def _memberwise(instruction: str, left: Any, right: Any) -> Any:

@@ -42,7 +42,7 @@ def mask_of(
 
 @device_function
 def counts(mask: Mask, step: int, lane: int) -> bool:
-    at = mask.first + step * mask.stride + mask.offsets[lane]
+    at = mask.first + step * mask.stride + gpu.pick(mask.offsets, lane)
     return not mask.exists or gpu.flag(mask.flags, at)
 
 

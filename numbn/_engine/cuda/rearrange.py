@@ -1,6 +1,7 @@
 """Copying between arrays of any strides, which Numba's device arrays cannot do themselves."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -64,8 +65,8 @@ def _prepare(device: int, target: Spec, origin: Spec, is_mask: bool) -> Callable
         for axis in reversed(target.order)
     ] or [(1, 0, 0)]
     launch = driver.prepare(source(itemsize, len(axes), is_mask), blocks, threads, 0)
-    layout = size, *zip(*axes, strict=True)
-    return lambda stream, *addresses: launch(stream, *layout, *addresses)
+    layout = size, *itertools.chain(*zip(*axes, strict=True))
+    return lambda stream, *addresses: launch(stream, layout + addresses)
 
 
 def rearrange(place: Place, target: Array, origin: Array, mask: Spec = None) -> None:

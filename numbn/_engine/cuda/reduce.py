@@ -234,15 +234,16 @@ def source(
                 totals = gpu.plus(totals, by_lane)
 
         for slot in range(len(slots)):
-            origin, wide = origins[slot], gpu.each(_widened, (), totals[slot])
-            wide = gpu.minus(wide, gpu.each(_widened, (), excess[slot]))
+            origin, own_gauges = gpu.pick(origins, slot), gpu.pick(gauges, slot)
+            wide = gpu.each(_widened, (), gpu.pick(totals, slot))
+            wide = gpu.minus(wide, gpu.each(_widened, (), gpu.pick(excess, slot)))
             count = wide[3][0] if is_masked else np.float64(walk.steps * per_slot)
-            pivot = np.float64(origin[0] if finds_mean else gauges[slot][0])
+            pivot = np.float64(origin[0] if finds_mean else own_gauges[0])
             sums = _about_pivot(terms, count, origin, wide, pivot)
             if is_narrow:  # noqa: SIM102 (Numba prunes a constant only when it stands alone)
                 if _left_float32_range(wide):
                     span = slot, slot + per_slot
-                    sums = _sum_slowly(reader, terms, gauges[slot], tiling, walk, mask, span, pivot)
+                    sums = _sum_slowly(reader, terms, own_gauges, tiling, walk, mask, span, pivot)
             found = count, *gpu.each(member, ((pivot,), 0), own_pivot), *sums
             merging.share(merge, fields, tiling.across, len(slots), slot, found)
         gpu.barrier()

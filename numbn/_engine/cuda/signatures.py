@@ -1,6 +1,6 @@
 """A kernel before it is compiled, and the types of its arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from numba.cuda import types
@@ -66,6 +66,12 @@ def pointer(element: str) -> Any:
 
 def several(member: Any, count: int) -> Any:
     return types.BaseTuple.from_types([member] * count)
+
+
+def leaves(kinds: Iterable[Any]) -> list[Any]:
+    """The types of a kernel's parameters, each of which is a member of some nested tuples."""
+    groups = [leaves(kind) if isinstance(kind, types.BaseTuple) else [kind] for kind in kinds]
+    return [leaf for group in groups for leaf in group]
 
 
 def record(cls: Any, member: Any) -> Any:

@@ -5,6 +5,7 @@ Device memory is host memory here. Numbers are NumPy scalars, so they round as a
 
 import contextlib
 import ctypes
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from numba.cuda import types
 
 from ..._common import float_types
 from ..maths import Reals, Routine
-from .signatures import STORAGE, Source
+from .signatures import STORAGE, Source, leaves
 from .tiling import Limits
 
 # Each simulated thread is a Python thread, so warps, blocks and grids are scaled down.
@@ -80,7 +81,7 @@ def total(values: tuple[Any, ...]) -> Any:
     return plus(total(values[:half]), total(values[half:])) if half else values[0]
 
 
-divide = divmod
+divide, pick = divmod, operator.getitem
 
 
 def load(pointers: tuple[Pointer, ...], indexes: tuple[int, ...], lanes: tuple[int, ...]) -> Any:
@@ -154,7 +155,16 @@ def current_device() -> int:
     return 0
 
 
-def device_of(array: Any) -> int:
+@functools.cache
+def belongings(device: int) -> dict[Any, Any]:
+    return {}
+
+
+def owner_of(array: Any) -> Any:
+    return array
+
+
+def device_of(owner: Any) -> int:
     return 0
 
 
@@ -163,7 +173,13 @@ def address_of(array: Any) -> int:
 
 
 def handle_of(stream: Any) -> int:
-    return 0
+    return id(stream) if stream else 0
+
+
+def allocator(
+    device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, stream: Any
+) -> Callable[[], Any]:
+    return lambda: cuda.device_array(shape, dtype, strides=strides, stream=stream)
 
 
 def to_device(values: np.ndarray) -> Any:
@@ -177,8 +193,9 @@ def using(device: int) -> Iterator[None]:
 
 
 def prepare(source: Source, blocks: int, threads: int, shared: int) -> Callable[..., None]:
-    def launch(stream: int, *arguments: Any) -> None:
-        typed = each(_typed, (), source.arguments, arguments)
+    def launch(stream: int, numbers: tuple[Any, ...]) -> None:
+        flat = iter(each(_typed, (), leaves(source.arguments), numbers))
+        typed = each(_nested, (flat,), source.arguments)
         _warps[:] = [threading.Barrier(WARP, timeout=_PATIENCE) for _ in range(threads // WARP)]
 
         def thread() -> None:
@@ -190,11 +207,14 @@ def prepare(source: Source, blocks: int, threads: int, shared: int) -> Callable[
     return launch
 
 
+def _nested(flat: Iterator[Any], kind: Any) -> Any:
+    if not isinstance(kind, types.BaseTuple):
+        return next(flat)
+    members = each(_nested, (flat,), kind)
+    return kind.instance_class(*members) if hasattr(kind, "instance_class") else members
+
+
 def _typed(kind: Any, value: Any) -> Any:
-    if isinstance(kind, types.BaseTuple):
-        return getattr(kind, "instance_class", lambda *members: members)(
-            *each(_typed, (), kind, value)
-        )
     if isinstance(kind, types.CPointer):
         return Pointer(value, _DTYPES[kind.dtype])
     return _DTYPES[kind].type(value) if isinstance(kind, types.Float) else value
