@@ -142,5 +142,6 @@ def _gpus():
 
 
 SIMULATING = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
-GPUS = [] if SIMULATING else _gpus()
+STANDING_IN = os.environ.get("NUMBN_STAND_IN") == "1"  # see engine/cuda/driver
+GPUS = [] if SIMULATING or STANDING_IN else _gpus()
 DEVICES = [Simulator()] if SIMULATING else [Cpu(), *GPUS]

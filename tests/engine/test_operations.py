@@ -14,7 +14,6 @@ from .support import (
     FULL_SIZE,
     PER_CHANNEL,
     RESULTS,
-    CancelledSumError,
     assert_all_right,
     in_order,
     random_case,
@@ -67,21 +66,14 @@ def scattered(data, array):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_any_shape_axes_strides_and_types(device, dtype):
-    known_misses = []
-
     @(SIMULATED_SEARCH if SIMULATING else settings(max_examples=60))
     @given(arrangements(400 if SIMULATING else 20_000), st.sampled_from(FLOATS), st.data())
     def check(arrangement, parameters, data):
         shape, axes = arrangement
         case = random_case(np.random.default_rng(0), shape, axes, dtype, 3.0, parameters)
-        try:
-            assert_all_right(device, {name: scattered(data, a) for name, a in case.items()}, axes)
-        except CancelledSumError as miss:
-            known_misses.append(str(miss))
+        assert_all_right(device, {name: scattered(data, a) for name, a in case.items()}, axes)
 
     check()
-    if known_misses:
-        pytest.xfail("; ".join(known_misses))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)

@@ -2,10 +2,12 @@ import importlib.util
 
 import pytest
 
-from ...devices import DEVICES, GPUS, SIMULATING
+from ...devices import DEVICES, GPUS, SIMULATING, STANDING_IN
 
 if not importlib.util.find_spec("numba_cuda"):
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["test_*.py", "driver"]
+elif not STANDING_IN:  # test_passes.py gives these a process of their own
+    collect_ignore = ["driver"]
 
 
 @pytest.fixture(params=DEVICES if SIMULATING else GPUS, ids=lambda gpu: gpu.name, scope="session")

@@ -33,7 +33,7 @@ def launches(monkeypatch):
 
     def noting(*arguments):
         launch = prepare(*arguments)
-        return lambda *arguments: (found.append(arguments), launch(*arguments))
+        return lambda stream, numbers: (found.append((stream, *numbers)), launch(stream, numbers))
 
     monkeypatch.setattr(driver, "prepare", noting)
     monkeypatch.setattr("numbn._engine.plan._plans", {})
@@ -84,7 +84,7 @@ def stream():
 
 @pytest.fixture(params=[pytorch, cupy])
 def library(request, monkeypatch, stream):
-    return request.param(monkeypatch, stream)
+    return SimpleNamespace(layer_device="cuda", **vars(request.param(monkeypatch, stream)))
 
 
 def test_results_are_of_the_same_kind_and_order(library, rng):
@@ -150,7 +150,7 @@ def test_a_workspace_is_reused_only_by_its_own_stream_and_thread(launches):
     thread = threading.Thread(target=numbn.moments, args=[x])
     thread.start()
     thread.join()
-    first, again, other_stream, other_thread = (solve[2] for solve in launches[1::2])
+    first, again, other_stream, other_thread = (solve[6] for solve in launches[1::2])
     assert first == again
     assert len({first, other_stream, other_thread}) == 3
 

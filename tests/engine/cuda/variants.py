@@ -1,7 +1,9 @@
 """The kernels that the CUDA back end compiles, found by asking it to launch each operation."""
 
+import contextlib
 import itertools
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -45,37 +47,66 @@ def widths(element):
     return [widest >> halvings for halvings in range(widest.bit_length())]
 
 
-def sources(element, width, among):
-    """Those of both layouts, for arrays that are aligned to `width` elements."""
-    found, address = [], 2**20 + width * STORAGE[element].bitwidth // 8
-    place = SimpleNamespace(index=0, address=int, stream=int, workspace=lambda _: int)
-    with (
-        mock.patch.object(
-            driver, "prepare", lambda source, *_: found.append(source) or mock.Mock()
-        ),
-        mock.patch.object(driver, "using", mock.MagicMock()),
-    ):
-        for operation, shape in itertools.product(among, [(4, 8, 4096), (4096, 64, 1)]):
-            work = work_of(operation, element, shape)
-            Launcher(work, place)([address] * len(work.operands), [1.0] * 6)
-    return list(dict.fromkeys(found))
+class Case(NamedTuple):
+    """An operation on arrays that are aligned to `width` elements."""
+
+    operation: operations.Operation
+    element: str
+    width: int
+
+    def __str__(self):
+        row = self.operation
+        added = [row.activation, "residual" * ("residual" in row.inputs), "mask" * row.is_masked]
+        return "-".join([row.name, *filter(None, added), f"{self.element}x{self.width}"])
+
+    @property
+    def misalignment(self):
+        return self.width * STORAGE[self.element].bitwidth // 8
+
+    def works(self):
+        """Planar, and interleaved. Each takes several blocks, the last of them in part."""
+        return [work_of(self.operation, self.element, s) for s in [(5, 7, 4104), (1001, 72, 1)]]
+
+    def sources(self):
+        found = []
+        place = SimpleNamespace(index=0, address=int, stream=int, workspace=lambda _: int)
+        with mock.patch.multiple(
+            driver,
+            prepare=lambda source, *_: found.append(source) or (lambda *_: None),
+            using=contextlib.nullcontext,
+        ):
+            for work in self.works():
+                Launcher(work, place)([self.misalignment] * len(work.operands), [1.0] * 6)
+        return found
 
 
-def streaming(element, width, among=PLAIN):
-    return [each for each in sources(element, width, among) if not each.name.startswith("solve")]
+def cases(rows, elements=STORAGE, among=slice(1)):
+    """`among` chooses from the widths. By default it is the widest."""
+    return [Case(row, e, width) for e in elements for width in widths(e)[among] for row in rows]
 
 
-def others():
-    found = [each for element in ("float32", "float64") for each in sources(element, 1, PLAIN)]
-    found = [each for each in found if each.name.startswith("solve")]
-    return [
-        *found,
-        *(rearrange_source(size, 4) for size in (2, 4, 8)),
-        rearrange_source(8, 4, True),
-    ]
+def sources(of):
+    return list(dict.fromkeys(source for case in of for source in case.sources()))
 
 
-def everything():
-    """Of the plain operations."""
-    packs = [(element, width) for element in STORAGE for width in widths(element)]
-    return [source for pack in packs for source in streaming(*pack)] + others()
+def training(activation, has_residual, has_mask):
+    return fused_rows([activation], [has_residual], [has_mask])[:3]
+
+
+# Every row, every type, every kind of access, and the fusions that take the most registers.
+COMMON = [
+    *cases(PLAIN, ["float32"]),
+    *cases(TRAINING, ["bfloat16"]),
+    *cases([operations.BACKWARD], ["float16", "float64"]),
+    *cases([operations.BACKWARD], ["bfloat16"], slice(2, None)),
+    *cases(training("relu", True, False)[:2], ["float32"]),
+    *cases(training("gelu", True, True), ["bfloat16"]),
+]
+_MORE = [
+    *cases(PLAIN),
+    *cases(TRAINING, among=slice(1, None)),
+    *cases(fused_rows([None, "gelu"], [True], [True])),
+    *cases([row for each in ACTIVATIONS for row in training(each, True, False)], ["bfloat16"]),
+]
+RARE = [case for case in dict.fromkeys(_MORE) if case not in COMMON]
+COPIES = [*(rearrange_source(size, 4) for size in (2, 4, 8)), rearrange_source(8, 4, True)]

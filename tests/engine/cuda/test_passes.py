@@ -1,0 +1,33 @@
+"""The simulator and the driver are chosen before Numba is imported, so each needs a process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ...devices import SIMULATING, STANDING_IN
+from ...processes import ROOT
+from .driver import stand_in
+
+pytestmark = pytest.mark.skipif(SIMULATING or STANDING_IN, reason="this is such a process")
+
+
+def assert_passes(environment, *arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    assert " passed" in done.stdout
+
+
+def test_passes_in_the_simulator():
+    environment = os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}
+    assert_passes(environment, "tests/engine", "--ignore", "tests/engine/cpu")
+
+
+@pytest.mark.driver
+@pytest.mark.skipif(not stand_in.CAN_BUILD, reason="needs Linux and gcc")
+@pytest.mark.parametrize("chosen", ["not huge", pytest.param("huge", marks=pytest.mark.huge)])
+def test_passes_on_a_stand_in_for_the_driver(chosen):
+    with stand_in.environment() as environment:
+        assert_passes(environment, "tests/engine/cuda/driver", "-m", chosen)
