@@ -48,7 +48,7 @@ def has_gpu() -> bool:
     return importlib.import_module("torch").cuda.is_available()
 
 
-def _arguments(shape: Shape, dtype: str, device: str) -> list[Any]:
+def arguments_for(shape: Shape, dtype: str, device: str) -> list[Any]:
     """x, gy and ggx with the channels on axis 1, then gamma, beta, mean, var and two cotangents."""
     import torch
 
@@ -106,22 +106,33 @@ def _seconds(call: Callable[[], Any], hide_host: bool) -> float:
     return start.elapsed_time(stop) / 1000 / _CALLS
 
 
+def race(*turns: tuple[Callable[[], Any], bool]) -> list[float]:
+    """Each call's median seconds, with or without the host's time hidden. They take turns."""
+    rounds = [[_seconds(*turn) for turn in turns] for _ in range(1 + _ROUNDS)][1:]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def error_of(actual: Any, expected: Any, most: float, what: str) -> float:
+    """Relative to the largest value. No time is reported for a wrong result."""
+    error = float(((actual - expected).abs().max() / expected.abs().max()).detach())
+    if not error <= most:
+        raise ArithmeticError(f"{what} is off by {error:.1e}")
+    return error
+
+
 @functools.cache
 def measure(name: str, dtype: str, device: str = "cuda") -> dict[str, Cell]:
     """Each operation on one shape, checked against PyTorch in float64."""
-    arguments = _arguments(SHAPES[name], dtype, device)
+    arguments = arguments_for(SHAPES[name], dtype, device)
     ours, theirs = _ours(*arguments), _pytorch(*arguments)
     exact = _pytorch(*(tensor.double() for tensor in arguments))
     cells = {}
     for operation in OPERATIONS:
-        expected = exact[operation]()
-        error = float((ours[operation]() - expected).abs().max() / expected.abs().max())
-        if not error <= MOST_ERROR[dtype]:
-            raise ArithmeticError(f"{operation} on {name} in {dtype} is off by {error:.1e}")
+        what = f"{operation} on {name} in {dtype}"
+        error = error_of(ours[operation](), exact[operation](), MOST_ERROR[dtype], what)
         turns = [(ours[operation], True), (ours[operation], False)]
         turns += [(theirs[operation], True), (arguments[0].clone, True)]
-        rounds = [[_seconds(*turn) for turn in turns] for _ in range(1 + _ROUNDS)][1:]
-        *times, copy = map(statistics.median, zip(*rounds, strict=True))
+        *times, copy = race(*turns)
         cells[operation] = Cell(*times, copy * _TRAFFIC[operation] / 2, error)
     return cells
 
