@@ -4,7 +4,6 @@ Values live in nested tuples, whose lengths are known when compiling, so every l
 unrolled and every member is a register.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -123,9 +122,9 @@ def pick(_: Any, values: Any, position: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         chosen, *others = _members(builder, arguments[0])
         for at, other in enumerate(others, 1):
-            is_there = builder.icmp_signed("==", arguments[1], _I64(at))
-            members = _deep(builder, functools.partial(builder.select, is_there), other, chosen)
-            chosen = _tuple(context, builder, values[0], members)
+            chosen = builder.select(
+                builder.icmp_signed("==", arguments[1], _I64(at)), other, chosen
+            )
         return chosen
 
     return values[0](values, types.int64), generate

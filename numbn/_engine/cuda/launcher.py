@@ -38,12 +38,12 @@ class _Schedule(NamedTuple):
 
 
 def widest_pack(work: Work) -> int:
-    """In bytes. Each interleaved lane has its own coefficients and sums. Eight sets of a fused
-    gradient's take from 217 of a thread's 255 registers to far more than all, and four sets fit."""
+    """In bytes. Each interleaved lane has its own coefficients and sums. Those of a second order
+    or a fused gradient fit in a thread's 255 registers four times, but seldom eight."""
     row = work.operation
     is_fused = row.activation or row.is_masked or "residual" in row.inputs
-    is_heavy = is_fused and "gy" in row.inputs and work.operands["x"].dtype.itemsize == 2
-    return tiling.PACK // 2 if is_heavy else tiling.PACK
+    is_heavy = "ggx" in row.inputs or (is_fused and "gy" in row.inputs)
+    return tiling.PACK // 2 if is_heavy and work.operands["x"].dtype.itemsize == 2 else tiling.PACK
 
 
 class Launcher:

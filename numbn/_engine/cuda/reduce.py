@@ -192,6 +192,29 @@ def source(
     narrow = to_float32 if is_narrow else to_float64
     samples_of, valid_in = masking.ways(is_masked)
 
+    @device_function
+    def share_slot(
+        reader: Reader,
+        tiling: Tiling,
+        walk: Walk,
+        mask: Mask,
+        slot: int,
+        gauges: Reals,
+        origin: Reals,
+        totals: Totals,
+        excess: Totals,
+    ) -> None:
+        wide = gpu.minus(gpu.each(_widened, (), totals), gpu.each(_widened, (), excess))
+        count = wide[3][0] if is_masked else np.float64(walk.steps * per_slot)
+        pivot = np.float64(origin[0] if finds_mean else gauges[0])
+        sums = _about_pivot(terms, count, origin, wide, pivot)
+        if is_narrow:  # noqa: SIM102 (Numba prunes a constant only when it stands alone)
+            if _left_float32_range(wide):
+                span = slot, slot + per_slot
+                sums = _sum_slowly(reader, terms, gauges, tiling, walk, mask, span, pivot)
+        found = count, *gpu.each(member, ((pivot,), 0), own_pivot), *sums
+        merging.share(merge, fields, tiling.across, len(slots), slot, found)
+
     def reduce(
         tiling: Tiling,
         spread: int,
@@ -233,19 +256,8 @@ def source(
             else:
                 totals = gpu.plus(totals, by_lane)
 
-        for slot in range(len(slots)):
-            origin, own_gauges = gpu.pick(origins, slot), gpu.pick(gauges, slot)
-            wide = gpu.each(_widened, (), gpu.pick(totals, slot))
-            wide = gpu.minus(wide, gpu.each(_widened, (), gpu.pick(excess, slot)))
-            count = wide[3][0] if is_masked else np.float64(walk.steps * per_slot)
-            pivot = np.float64(origin[0] if finds_mean else own_gauges[0])
-            sums = _about_pivot(terms, count, origin, wide, pivot)
-            if is_narrow:  # noqa: SIM102 (Numba prunes a constant only when it stands alone)
-                if _left_float32_range(wide):
-                    span = slot, slot + per_slot
-                    sums = _sum_slowly(reader, terms, own_gauges, tiling, walk, mask, span, pivot)
-            found = count, *gpu.each(member, ((pivot,), 0), own_pivot), *sums
-            merging.share(merge, fields, tiling.across, len(slots), slot, found)
+        # As a loop, this would keep every slot's registers to its end, and spill on older cards.
+        gpu.each(share_slot, (reader, tiling, walk, mask), slots, gauges, origins, totals, excess)
         gpu.barrier()
         _keep_partials(merge, fields, tiling, walk, len(slots), partials)
 

@@ -19,7 +19,9 @@ OTHER_TARGETS = [(7, 5, ""), (8, 0, ""), (*max(nvrtc.get_supported_ccs()), "a")]
 COMMON = variants.sources(variants.COMMON) + variants.COPIES
 RARE = [source for source in variants.sources(variants.RARE) if source not in COMMON]
 _FUSED = variants.training("relu", True, False)
-_WIDEST = variants.cases([*variants.PLAIN, _FUSED[0]]) + variants.cases(_FUSED[1:], ["float32"])
+_ROWS = [*variants.PLAIN, *_FUSED]
+_LIGHT = [row for row in _ROWS if "ggx" not in row.inputs and row is not _FUSED[1]]
+_WIDEST = variants.cases(_LIGHT) + variants.cases(_ROWS, ["float32", "float64"])
 FULL_WIDTH = [each for each in variants.sources(_WIDEST) if not each.name.startswith("solve")]
 # Between them, these have every intrinsic.
 SAMPLE = variants.sources(variants.cases(variants.training("gelu", True, True)[1:2], ["bfloat16"]))
