@@ -14,7 +14,6 @@ from ..reference import Reference
 from .support import (
     BFLOAT16,
     DATA,
-    CancelledSumError,
     assert_close,
     assert_results_close,
     random_case,
@@ -58,10 +57,7 @@ def test_both_orders_follow_the_mode_of_the_call(device, make, rng, training, ax
     names = "y", "gx", "ggamma", "gbeta", "gx2", "ggamma2", "ggy2"
     expected = dict(zip(names, [*expected, *second[:2], second[-1]], strict=True))
     actual = dict(zip(names, map(device.get, actual), strict=True))
-    try:
-        assert_results_close(device, case, actual, expected)
-    except CancelledSumError as miss:
-        pytest.xfail(str(miss))
+    assert_results_close(device, case, actual, expected)
 
 
 @pytest.mark.parametrize(
