@@ -115,6 +115,21 @@ def each(typing: Any, function: Any, common: Any, *sequences: Any) -> Any:
     return result(function, common, types.StarArgTuple.from_types(sequences)), generate
 
 
+@intrinsic
+def pick(_: Any, values: Any, position: Any) -> Any:
+    """`values[position]` would be able to raise, which is a way out that passes no barrier."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        chosen, *others = _members(builder, arguments[0])
+        for at, other in enumerate(others, 1):
+            chosen = builder.select(
+                builder.icmp_signed("==", arguments[1], _I64(at)), other, chosen
+            )
+        return chosen
+
+    return values[0](values, types.int64), generate
+
+
 def _memberwise(instruction: str, left: Any, right: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         members = _deep(builder, getattr(builder, instruction), *arguments)
