@@ -4,7 +4,6 @@ In every one, `channel_axis` names the axes that are kept, a gamma of None is 1,
 cotangent of None is 0.
 """
 
-import functools
 import warnings
 from typing import Any, Never
 
@@ -75,7 +74,11 @@ def batch_norm(
     """
     if refused:
         checks.refuse_keywords("batch_norm", refused)
-    return normalize(locals(), keep_stats=False)[0]
+    named = {
+        "x": x, "gamma": gamma, "beta": beta, "residual": residual, "mask": mask, "out": out,
+        "running_mean": running_mean, "running_var": running_var, "eps": eps, "decay": decay,
+    }  # fmt: skip
+    return normalize(named, channel_axis, activation, keep_stats=False)[0]
 
 
 def batch_norm_forward(
@@ -100,12 +103,16 @@ def batch_norm_forward(
     """
     if refused:
         checks.refuse_keywords("batch_norm_forward", refused)
-    return normalize(locals())
+    named = {
+        "x": x, "gamma": gamma, "beta": beta, "residual": residual, "mask": mask, "out": out,
+        "running_mean": running_mean, "running_var": running_var, "eps": eps, "decay": decay,
+    }  # fmt: skip
+    return normalize(named, channel_axis, activation)
 
 
-def _fusion_of(named: dict[str, Any]) -> Fusion:
-    """What a call adds to the plain operation. This also settles its slope."""
-    activation, residual, mask = named["activation"], named["residual"], named["mask"]
+def _fusion_of(named: dict[str, Any], activation: Activation) -> Fusion:
+    """What a call adds to the plain operation. This also settles its eps and its slope."""
+    named["eps"], residual, mask = checks.eps(named["eps"]), named["residual"], named["mask"]
     if activation is None and residual is None and mask is None:
         return PLAIN
     name, named["slope"] = checks.activation(activation)
@@ -114,6 +121,8 @@ def _fusion_of(named: dict[str, Any]) -> Fusion:
 
 def normalize(
     named: dict[str, Any],
+    channel_axis: ChannelAxis,
+    activation: Activation,
     operation: Operation = operations.FORWARD,
     keep_stats: bool = True,
     unbiased: bool = True,
@@ -121,9 +130,8 @@ def normalize(
     """The forward pass on the arguments of `batch_norm`, with the options that its callers fix."""
     if (named["running_mean"] is None) != (named["running_var"] is None):
         raise ValueError("running_mean and running_var go together: pass both, or neither")
-    named["eps"], named["decay"] = checks.eps(named["eps"]), checks.decay(named["decay"])
-    named["ddof"], added = unbiased, _fusion_of(named)
-    axes = checks.channel_axis(named["channel_axis"])
+    added, axes = _fusion_of(named, activation), checks.channel_axis(channel_axis)
+    named["decay"], named["ddof"] = checks.decay(named["decay"]), unbiased
     plan, arrays = engine.plan_for(fused(operation, added), named, axes, keep_stats)
     found = plan.run(arrays, named)
 
@@ -138,19 +146,18 @@ def normalize(
     return y if out is None else out, stats
 
 
-def _with_stats(named: dict[str, Any], function: str) -> tuple[Fusion, Axes]:
+def _add_stats(named: dict[str, Any], stats: Stats) -> Fusion:
     """Add what the forward pass left to the arguments of a gradient function."""
-    stats, residual = named["stats"], named["residual"]
-    if named["refused"]:
-        checks.refuse_keywords(function, named["refused"])
+    residual = named["residual"]
     if not isinstance(stats, Stats):
         raise TypeError(f"stats must come from batch_norm_forward, not be {type(stats).__name__}")
     if stats._fusion.has_residual and residual is None:
         raise ValueError("residual is missing: pass the one that the forward pass had")
     if residual is not None and not stats._fusion.has_residual:
         raise ValueError("residual must be None, since the forward pass had none")
-    named.update(stats._kept, mean=stats.mean, r=stats.inv_std)
-    return stats._fusion, stats.channel_axis
+    named.update(stats._kept)
+    named["mean"], named["r"] = stats.mean, stats.inv_std
+    return stats._fusion
 
 
 def _second_order(
@@ -158,7 +165,7 @@ def _second_order(
 ) -> dict[str, Array]:
     if named["ggresidual"] is not None and not added.has_residual:
         raise ValueError("ggresidual must be None, since there is no residual")
-    return passes.second_order(functools.partial(engine.run, axes=axes), rows, added, named)
+    return passes.second_order(lambda row, named: engine.run(row, named, axes), rows, added, named)
 
 
 def batch_norm_backward(
@@ -177,8 +184,11 @@ def batch_norm_backward(
         residual: The forward pass's, if it had one. Its gradient is the result's `.residual`.
         out: Where to put the gradient of x. It may be gy.
     """
-    added, axes = _with_stats(named := locals(), "batch_norm_backward")
-    found = engine.run(fused(operations.BACKWARD, added), named, axes)
+    if refused:
+        checks.refuse_keywords("batch_norm_backward", refused)
+    named = {"x": x, "gy": gy, "gamma": gamma, "residual": residual, "out": out}
+    added = _add_stats(named, stats)
+    found = engine.run(fused(operations.BACKWARD, added), named, stats.channel_axis)
     gradients = Gradients(found["gx"] if out is None else out, found["ggamma"], found["gbeta"])
     if added.has_residual:
         gradients.residual = found["gresidual"]
@@ -205,16 +215,16 @@ def batch_norm_double_backward(
         residual: The forward pass's, if it had one.
         ggresidual: The cotangent of the residual's gradient.
     """
-    added, axes = _with_stats(named := locals(), "batch_norm_double_backward")
-    found = _second_order(named, passes.TRAINING, added, axes)
+    if refused:
+        checks.refuse_keywords("batch_norm_double_backward", refused)
+    named = {
+        "x": x, "gy": gy, "gamma": gamma, "residual": residual,
+        "ggx": ggx, "gggamma": gggamma, "ggbeta": ggbeta, "ggresidual": ggresidual,
+    }  # fmt: skip
+    found = _second_order(named, passes.TRAINING, _add_stats(named, stats), stats.channel_axis)
     gradients = SecondOrderGradients(found["gx2"], found["ggamma2"], found["ggy2"])
     gradients.beta, gradients.residual = found["gbeta2"], None if residual is None else found["q"]
     return gradients
-
-
-def _with_given(named: dict[str, Any]) -> tuple[Fusion, int | Axes | None]:
-    named["eps"] = checks.eps(named["eps"])
-    return _fusion_of(named), checks.channel_axis(named["channel_axis"])
 
 
 def fixed_batch_norm(
@@ -239,7 +249,11 @@ def fixed_batch_norm(
     >>> fixed_batch_norm(np.array([[7.0]]), None, None, [1.0], [4.0], eps=0)
     array([[3.]])
     """
-    added, axes = _with_given(named := locals())
+    named = {
+        "x": x, "gamma": gamma, "beta": beta, "mean": mean, "var": var, "eps": eps,
+        "residual": residual, "mask": mask, "out": out,
+    }  # fmt: skip
+    added, axes = _fusion_of(named, activation), checks.channel_axis(channel_axis)
     y = engine.run(fused(operations.FIXED_FORWARD, added), named, axes)["y"]
     return y if out is None else out
 
@@ -264,7 +278,11 @@ def fixed_batch_norm_backward(
     Pass the forward pass's options again, and with an activation its beta too. `out` takes the
     gradient of x, and may be gy.
     """
-    added, axes = _with_given(named := locals())
+    named = {
+        "x": x, "gamma": gamma, "beta": beta, "mean": mean, "var": var, "eps": eps,
+        "residual": residual, "mask": mask, "gy": gy, "out": out,
+    }  # fmt: skip
+    added, axes = _fusion_of(named, activation), checks.channel_axis(channel_axis)
     found = engine.run(fused(operations.FIXED_BACKWARD, added), named, axes)
     others = found["ggamma"], found["gbeta"], found["gmean"], found["gvar"]
     gradients = FixedGradients(found["gx"] if out is None else out, *others)
@@ -294,7 +312,12 @@ def fixed_batch_norm_double_backward(
     mask: Array | None = None,
 ) -> FixedSecondOrderGradients:
     """The gradients of `fixed_batch_norm_backward`'s results, given a cotangent for each."""
-    added, axes = _with_given(named := locals())
+    named = {
+        "x": x, "gamma": gamma, "beta": beta, "mean": mean, "var": var, "eps": eps,
+        "residual": residual, "mask": mask, "gy": gy, "ggx": ggx, "ggresidual": ggresidual,
+        "gggamma": gggamma, "ggbeta": ggbeta, "ggmean": ggmean, "ggvar": ggvar,
+    }  # fmt: skip
+    added, axes = _fusion_of(named, activation), checks.channel_axis(channel_axis)
     found = _second_order(named, passes.FIXED, added, axes)
     others = found["ggamma2"], found["gmean2"], found["gvar2"]
     gradients = FixedSecondOrderGradients(found["gx2"], *others, found["ggy2"])
@@ -313,7 +336,9 @@ def moments(x: Array, *, channel_axis: ChannelAxis = 1, mask: Array | None = Non
     (3, array([2.]))
     """
     operation = fused(operations.MOMENTS, Fusion(has_mask=mask is not None))
-    plan, arrays = engine.plan_for(operation, locals(), checks.channel_axis(channel_axis))
+    plan, arrays = engine.plan_for(
+        operation, {"x": x, "mask": mask}, checks.channel_axis(channel_axis)
+    )
     found = plan.run(arrays, {})
     count = plan.count if mask is None else placement.to_numpy("m", found["m"]).max(initial=0)
     return Moments(int(count), found["mean"], found["var"], _residual=found["remainder"])

@@ -118,7 +118,9 @@ class BatchNorm:
             if self.decay is None:
                 operation, counts = operations.AVERAGING_FORWARD, self._counts()
                 named |= {"decay": 0.0, "batches": counts}
-            y, stats = _functional.normalize(named, operation, unbiased=self.unbiased)
+            y, stats = _functional.normalize(
+                named, self.channel_axis, self.activation, operation, unbiased=self.unbiased
+            )
             if stats._count and 0 not in self.shape:
                 self.batches += 1
             self._counted = None if counts is None else (self.batches, counts)

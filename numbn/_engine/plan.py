@@ -120,12 +120,13 @@ class Plan:
         self._slots = {name: slot for slot, name in enumerate(operation.arguments)}
         self._makers: list[Callable[[], Array]] = []
         self._stand_ins: dict[str, Callable[[], Array]] = {}
+        make_output = library.allocator(x.shape, order or x.order, x.dtype)  # which staggers them
         for name in operation.outputs:
             if out and name == operation.outputs[0]:
                 self._slots[name], specs[name] = self._slots["out"], specs.pop("out")
             else:
                 specs[name] = new
-                self._add(name, library.allocator(x.shape, order or x.order, x.dtype))
+                self._add(name, make_output)
         if results:
             specs |= self._add_results(specs, tuple(x.shape[axis] for axis in axes))
         if "mask" in specs:
@@ -133,7 +134,8 @@ class Plan:
         operands = {name: self._operand(name, spec) for name, spec in specs.items()}
 
         made = *operation.outputs, *operation.carriers(operation.results) * results
-        self._made = {name: self._slots[name] for name in (*made, *["mask"] * ("mask" in specs))}
+        self._made = *made, *["mask"] * ("mask" in specs)
+        self._pick_made = picker(tuple(self._slots[name] for name in self._made))
         self._pick_settings = picker(operation.settings)
         limits = [_largest(specs.get(name)) for name in operation.updated]
         self._last_settings = (*limits, *[0.0] * MOST_SETTINGS)[
@@ -200,7 +202,7 @@ class Plan:
             slots = self._run_on_stand_ins(slots, settings)
         else:
             self._launch(slots, settings)
-        return {name: slots[slot] for name, slot in self._made.items()}
+        return dict(zip(self._made, self._pick_made(slots)))  # noqa: B905 (a keyword costs time)
 
     def _run_on_stand_ins(
         self, slots: tuple[Array, ...], settings: tuple[float, ...]

@@ -35,11 +35,11 @@ def _named(cls: Any) -> Any:
 
 def _wanted(ctx: Any, gradients: Maybes, first: int = 1) -> Maybes:
     """One for each argument, where these are the gradients of some from the `first`."""
-    needs = ctx.needs_input_grad
-    found = [
-        each if needed else None for each, needed in zip(gradients, needs[first:], strict=False)
-    ]
-    return *[None] * first, *found, *[None] * (len(needs) - first - len(found))
+    found: list[Maybe] = [None] * len(needs := ctx.needs_input_grad)
+    for place, gradient in enumerate(gradients, first):
+        if needs[place]:
+            found[place] = gradient
+    return tuple(found)
 
 
 def _sums(left: Maybes, right: Maybes) -> Maybes:

@@ -20,8 +20,6 @@ _PARAMETER_TYPES = {
     torch.bfloat16: (torch.float32, torch.bfloat16),
 }
 _IS_ROCM = torch.version.hip is not None  # whose tensors also say `is_cuda`
-_MOST_PLANS = 4096
-_plans: dict[tuple[Any, ...], Plan | None] = {}
 
 
 def batch_norm(
@@ -112,31 +110,17 @@ def eager_plan(call: Call, tensors: Maybes) -> Plan | None:
     if not _calls.is_eager() or type(tensors[0]) not in PLAIN:
         return None
     try:
-        forms = [
-            t
-            if t is None
-            else (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg() or not t.data_ptr())
-            for t in tensors
-        ]
-    except (
-        RuntimeError,
-        AttributeError,
-        TypeError,
-    ):  # one has no strides or memory, or is no tensor
+        forms = [None if tensor is None else _passes.form_of(tensor) for tensor in tensors]
+    except (RuntimeError, AttributeError, TypeError):  # no strides, no memory, or no tensor
         return None
     key = call.training, call.activation, *forms
-    if (plan := _plans.get(key, ...)) is ...:
-        plan = None
-        is_stored = not any(form and form[-1] for form in forms)
-        if check_additions(tensors) and is_stored and _tensors_suit(call, tensors):
-            row = _passes.forward_row(call)
-            plan = _passes.plan_of(
-                row, row.pick_arguments(_passes.forward_arguments(call, *tensors))
-            )
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[key] = plan
-    return plan
+    if (plan := _passes.plans.get(key, ...)) is not ...:
+        return plan
+    is_stored = all(form[-1] for form in filter(None, forms))
+    if not (check_additions(tensors) and is_stored and _tensors_suit(call, tensors)):
+        return _passes.remember(key, None)
+    row, named = _passes.forward_row(call), _passes.forward_arguments(call, *tensors)
+    return _passes.remember(key, _passes.plan_of(row, row.pick_arguments(named)))
 
 
 def run_eagerly(call: Call, tensors: Maybes, plan: Plan) -> tuple[Tensor, Maybe]:

@@ -5,6 +5,7 @@ The statistics of a batch are one float64 tensor, with a row for each of STATS.
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -19,6 +20,10 @@ COTANGENTS = tuple(f"gg{leaf}" for leaf in LEAVES)
 _GRADIENTS = tuple(f"g{leaf}" for leaf in LEAVES)
 _SECOND_GRADIENTS = "ggy2", *(f"{name}2" for name in _GRADIENTS[:-1]), "q"
 _REPEAT = operations.REPEAT_FORWARD
+_OF_BACKWARD = "gy", *SAVED
+
+_MOST_PLANS = 4096
+plans: dict[tuple[object, ...], Any] = {}  # by the forms of their tensors
 
 
 @functools.cache
@@ -30,26 +35,40 @@ def _for_tensors(row: Operation, without: tuple[str, ...] = ()) -> Operation:
     return replace(row, stats=STATS, is_bundled=True) if row.stats else row
 
 
-def plan_of(operation: Operation, tensors: Maybes) -> Plan:
-    return engine.plan_in(on_device(tensors[0].device), operation, tensors, 1, True, order_of)  # type: ignore[union-attr]
+def form_of(tensor: Tensor) -> tuple[object, ...]:
+    """All that decides how a kernel takes a tensor. The last is whether its values are stored."""
+    place = tensor.is_cpu or tensor.device
+    is_stored = tensor.data_ptr() != 0 and not tensor.is_neg()
+    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, place, is_stored
+
+
+def plan_of(operation: Operation, tensors: Any) -> Plan:
+    return engine.plan_in(on_device(tensors[0].device), operation, tensors, 1, True, order_of)
 
 
 def run(operation: Operation, named: Named) -> dict[str, Tensor]:
     """An operation's outputs and results, with the channels on axis 1."""
-    tensors = tuple(
-        [
-            tensor
-            if tensor is None or (tensor.data_ptr() and not tensor.is_neg())
-            else _stored(tensor)
-            for tensor in operation.pick_arguments(named)
-        ]
-    )
-    return plan_of(operation, tensors).run(tensors, named)
+    tensors = operation.pick_arguments(named)
+    key = operation, *[None if tensor is None else form_of(tensor) for tensor in tensors]
+    if (plan := plans.get(key)) is None:
+        if all(form[-1] for form in filter(None, key[1:])):  # type: ignore[index]
+            plan = remember(key, plan_of(operation, tensors))
+        else:
+            tensors = tuple([None if tensor is None else _stored(tensor) for tensor in tensors])
+            plan = plan_of(operation, tensors)
+    return plan.run(tensors, named)
+
+
+def remember(key: tuple[object, ...], plan: Any) -> Any:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
 
 
 def _stored(tensor: Tensor) -> Tensor:
     """Autograd may pass a gradient that is only marked as zero or negated, and not stored so."""
-    return adopt("tensor", tensor.clone())[1]
+    return tensor if form_of(tensor)[-1] else adopt("tensor", tensor.clone())[1]
 
 
 def rows_of(call: Call) -> passes.Passes:
@@ -57,29 +76,19 @@ def rows_of(call: Call) -> passes.Passes:
 
 
 def named(call: Call, names: tuple[str, ...], tensors: Maybes) -> dict[str, object]:
-    settings = {"eps": call.eps, "decay": call.decay, "slope": call.slope, "ddof": 1.0, "out": None}
-    return settings | dict(zip(names, tensors, strict=True))
+    found: dict[str, object] = {"eps": call.eps, "slope": call.slope, "out": None}
+    found.update(zip(names, tensors))  # noqa: B905 (a keyword costs time)
+    return found
 
 
 def forward_arguments(call: Call, *tensors: Maybe) -> dict[str, object]:
     """Of the leaves and the mask."""
     x, gamma, beta, mean, var, residual, mask = tensors
     return {
-        "x": x,
-        "gamma": gamma,
-        "beta": beta,
-        "mean": mean,
-        "var": var,
-        "running_mean": mean,
-        "running_var": var,
-        "residual": residual,
-        "mask": mask,
-        "out": None,
-        "eps": call.eps,
-        "decay": call.decay,
-        "ddof": 1.0,
-        "slope": call.slope,
-    }
+        "x": x, "gamma": gamma, "beta": beta, "residual": residual, "mask": mask, "out": None,
+        "mean": mean, "var": var, "running_mean": mean, "running_var": var,
+        "eps": call.eps, "decay": call.decay, "ddof": 1.0, "slope": call.slope,
+    }  # fmt: skip
 
 
 def forward_row(call: Call) -> Operation:
@@ -114,7 +123,7 @@ def _backward_row(
 def backward(call: Call, gy: Maybe, *saved: Maybe) -> Maybes:
     """The gradient of each leaf."""
     row = _backward_row(call.training, call.activation, call.has_residual, call.has_mask)
-    return gradients(run(row, named(call, ("gy", *SAVED), (gy, *saved))))
+    return gradients(run(row, named(call, _OF_BACKWARD, (gy, *saved))))
 
 
 def gradients(found: dict[str, Tensor]) -> Maybes:

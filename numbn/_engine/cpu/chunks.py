@@ -39,6 +39,9 @@ class Sweep(NamedTuple):
     width: int = 0  # the positions that it takes of each
 
 
+# The loops are unrolled for this depth, and leave early for less. The prefetcher follows each load
+# instruction's stride, so one load that served all the rows would be up to twice as slow.
+DEEPEST = 4
 SWEEPS = 3  # for each chunk: the bulk, the rows left over, and a last short one
 
 
@@ -78,6 +81,6 @@ def sweeps_of(tiling: Tiling, chunk: Chunk, depth: int) -> tuple[Sweep, Sweep, S
     done = stretch * depth
     return (
         Sweep(top, left, stretch, depth, stretch, 0, width),
-        Sweep(top + done, left, int(done < rows), rows - done, 1, 0, width),
+        Sweep(top + done, left, rows - done, 1, 0, 0, width),
         Sweep(top + rows, left, int(short > 0), 1, 0, 0, short * tiling.inner),
     )

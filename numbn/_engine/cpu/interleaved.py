@@ -7,7 +7,7 @@ all fit in registers, so each vector of them is fetched once for the rows that a
 
 from typing import NamedTuple
 
-from .chunks import SWEEPS
+from .chunks import DEEPEST, SWEEPS
 from .records import Gathering, Mapping, Pointer, Reducing, Table
 from .steps import ENOUGH, GO_ON, Place, enter, run
 from .streams import (
@@ -36,13 +36,13 @@ def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
         for turn in range(rows):
             top, column, left = moved(streams, row + turn, 0), 0, channels * width
             while left >= LANES:
-                here, own, total = top, fetch(gauges, column), fetch(sums, column)
-                for _ in range(depth):
+                own, total = fetch(gauges, column), fetch(sums, column)
+                for taken in range(DEEPEST):
+                    here = moved(top, taken * down, 0)
                     found = run(terms, widen(run(prepare, load(here, column), own, settings)))
-                    total, here = (
-                        accumulate(total, found, valid(here, column)),
-                        moved(here, down, 0),
-                    )
+                    total = accumulate(total, found, valid(here, column))
+                    if taken + 1 == depth:
+                        break
                 keep(sums, column, total)
                 column, left = column + LANES, left - LANES
             if left:
@@ -109,11 +109,13 @@ def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
         for turn in range(rows):
             top, column, left = moved(streams, row + turn, 0), 0, channels * width
             while left >= LANES:
-                here, own = top, fetch(coefficients, column)
-                for _ in range(depth):
+                own = fetch(coefficients, column)
+                for taken in range(DEEPEST):
+                    here = moved(top, taken * down, 0)
                     found = run(function, load(here, column), own, settings)
                     store(here, column, only(found, valid(here, column)))
-                    here = moved(here, down, 0)
+                    if taken + 1 == depth:
+                        break
                 column, left = column + LANES, left - LANES
             if left:
                 here, own = top, fetch(coefficients, column)

@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 from ..symbols import Builder, Value, call
 from .chunks import Census, Chunk
 from .elements import whole_or_part
-from .native import WORD, Address, emitted, poke
+from .native import BYTE, WORD, Address, emitted, pointer, poke
 from .records import Pointer
 from .steps import GO_ON, Place, enter
 from .streams import as_bits, flags_at
@@ -35,6 +36,17 @@ def _ones(typing: Any, bits: Any) -> Any:
     return emitted(types.int64, [types.int64], lambda b, v: call(b, "llvm.ctpop.i64", WORD, v))
 
 
+@intrinsic
+def _word_at(typing: Any, mask: Any, index: Any) -> Any:
+    """A bit for each of 64 bytes."""
+
+    def emit(builder: Builder, mask: Value, index: Value) -> Value:
+        found = builder.load(pointer(builder, mask, BYTE, index, ir.VectorType(BYTE, 64)), align=1)
+        return builder.bitcast(builder.icmp_unsigned("!=", found, found.type(None)), WORD)
+
+    return emitted(types.int64, [types.int64] * 2, emit)
+
+
 class Counting(NamedTuple):
     mask: Address
     chunk: Pointer[Chunk]
@@ -54,6 +66,8 @@ def count(record: Pointer[Counting], place: Pointer[Place]) -> int:
         at = (top + row) * inner + left
         stop = at + width
         while at < stop:
+            while values and at + 64 < stop:
+                values, at = values + _ones(_word_at(mask, at)), at + 64
             bits = _bits_at(mask, at, stop - at)
             if bits and not values:
                 first = at + _ones((bits & -bits) - 1)

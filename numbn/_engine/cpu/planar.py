@@ -4,7 +4,7 @@ Both take a group of channels along a few rows, so that short rows still make lo
 Masked loads and stores can be slow, so only the ends of such a run have them.
 """
 
-from .chunks import SWEEPS
+from .chunks import DEEPEST, SWEEPS
 from .records import Gathering, Mapping, Pointer, Reducing
 from .steps import ENOUGH, GO_ON, Place, enter, run
 from .streams import (
@@ -35,27 +35,27 @@ def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
         keep(sums, channel * LANES, zeros(sums))
     for number in range(SWEEPS):
         row, position, rows, depth, down, along, width = sweeps[number]
-        last = max(width - LANES, 0)
+        last, whole = max(width - LANES, 0), width - width % LANES
         for turn in range(rows):
             top = moved(streams, row + turn, position)
             for channel in range(channels):
                 own, start, at = broadcast(get(gauges, channel)), channel * inner, 0
-                total, other = fetch(sums, channel * LANES), zeros(sums)  # two hide the latency
-                while at + LANES <= width:
-                    here = top
-                    for _ in range(depth):
-                        found = run(
-                            terms, widen(run(prepare, load(here, start + at), own, settings))
-                        )
-                        total, other = other, accumulate(total, found, valid(here, at))
-                        here = moved(here, down, along)
+                total, other = fetch(sums, channel * LANES), zeros(sums)
+                while at < whole:
+                    for taken in range(DEEPEST):
+                        here = moved(top, taken * down, taken * along)
+                        values = run(prepare, load(here, start + at), own, settings)
+                        total = accumulate(total, run(terms, widen(values)), valid(here, at))
+                        if len(total) <= 2:  # so few sums need two sets to hide their latency
+                            total, other = other, total
+                        if taken + 1 == depth:
+                            break
                     at += LANES
-                here = top
-                for _ in range(depth if at < width else 0):
+                for taken in range(depth if whole < width else 0):
+                    here = moved(top, taken * down, taken * along)
                     values = run(prepare, load_some(here, start + last, width), own, settings)
-                    new = between(valid_around(here, last, width), at - last, width - last)
+                    new = between(valid_around(here, last, width), whole - last, width - last)
                     total = accumulate(total, run(terms, widen(values)), new)
-                    here = moved(here, down, along)
                 keep(sums, channel * LANES, plus(total, other))
     return GO_ON
 
@@ -83,27 +83,28 @@ def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
             top, at = moved(streams, row + turn, position), 0
             for channel in range(channels):
                 own, start = broadcast(get(coefficients, channel)), channel * inner
-                while at < width:
-                    head = until_aligned(top, start + at)
-                    while at + LANES <= width and not head:
-                        here = top
-                        for _ in range(depth):
-                            found = run(function, load(here, start + at), own, settings)
-                            store(here, start + at, only(found, valid(here, at)))
-                            here = moved(here, down, along)
-                        at += LANES
-                    if at == width:
-                        break
-                    shares = channel < joined and not head
-                    count = LANES if shares else min(head or LANES, width - at)
+                head = min(until_aligned(top, start + at), width - at)
+                if head:  # only uncached outputs, one row at a time
+                    found = run(function, load_some(top, start + at, head), own, settings)
+                    store_some(top, start + at, only(found, valid_around(top, at, width)), head)
+                    at += head
+                while at + LANES <= width:
+                    for taken in range(DEEPEST):
+                        here = moved(top, taken * down, taken * along)
+                        found = run(function, load(here, start + at), own, settings)
+                        store(here, start + at, only(found, valid(here, at)))
+                        if taken + 1 == depth:
+                            break
+                    at += LANES
+                if at < width:
+                    shares = channel < joined
+                    count = LANES if shares else width - at
                     both = blend(width - at, own, broadcast(get(coefficients, channel + shares)))
-                    here = top
-                    for _ in range(depth):
+                    for taken in range(depth):
+                        here = moved(top, taken * down, taken * along)
                         found = run(function, load_some(here, start + at, count), both, settings)
-                        store_some(
-                            here, start + at, only(found, valid_around(here, at, width)), count
-                        )
-                        here = moved(here, down, along)
+                        kept = only(found, valid_around(here, at, width))
+                        store_some(here, start + at, kept, count)
                     at += count
                 at -= width
     finish(streams)

@@ -8,16 +8,14 @@ import numpy as np
 from ..maths import Names, Stage, reals
 from ..work import MOST_SETTINGS, Work
 from . import channels, interleaved, masks, planar, steps, tiling
-from .chunks import Census, Chunk, Sweep, census_of, chunks_of, sweeps_of
+from .chunks import DEEPEST, Census, Chunk, Sweep, census_of, chunks_of, sweeps_of
 from .records import Gathering, Mapping, Reducing
 from .steps import ANYWHERE, CALL, SCRATCH, TABLES, Field, Member, Spot, Step, step
 from .streams import Cursor, Stream, streams
 from .tables import parameters, table, table_bytes
 from .tiling import CACHE_LINE, MASK_BITS, Tiling
 
-# How many rows are taken together. Far beyond eight streams, they evict each other from L1.
-_STREAMS = 8
-_DEEPEST = 4
+_STREAMS = 10  # of rows that a loop takes together. Many more evict each other from L1
 
 _DOUBLE = reals.DOUBLE.name
 
@@ -88,7 +86,7 @@ class Stages:
             self._settings(prepare, self._working),
             sums,
             tiles.spread,
-            self._sweeps(min(_STREAMS // len(prepare.values), _DEEPEST)),
+            self._sweeps(_STREAMS // len(prepare.values)),
             work.inner,
         )
         totals = self._table(SCRATCH, _DOUBLE, len(terms.gives))
@@ -137,7 +135,7 @@ class Stages:
             )
             return step(self._loops.apply, mapping)
 
-        found = [applying(False, 2 if self._tiles.is_planar else 3)]
+        found = [applying(False, 2 if self._tiles.is_planar or arrays > 2 else 3)]
         if work.outer * work.operands[outputs[0]].pitch * arrays >= tiling.CACHE:
             found.insert(0, applying(True, 1))
         return [Steps(spreading), Steps(found, -1)]
@@ -189,7 +187,7 @@ class Stages:
         return steps.settings(working, [self._work.settings.index(name) for name in stage.settings])
 
     def _sweeps(self, depth: int) -> Field:
-        sweeps = [sweeps_of(self._tiles, chunk, max(depth, 1)) for chunk in self._chunks]
+        sweeps = [sweeps_of(self._tiles, chunk, min(depth, DEEPEST)) for chunk in self._chunks]
         return self._per_chunk(Sweep, sweeps)
 
     def _per_chunk(self, record: Any, rows: Sequence[Any]) -> Field:

@@ -85,6 +85,7 @@ class Streams(Kind):
 
     def load(self, builder: Builder, words: list[Value], index: Value, count: Value = None) -> Any:
         element, inputs = ELEMENTS[self.element], self.cursor(words).inputs
+        keep_rolled(builder)
         for address, _ in inputs * self.is_uncached:
             at = pointer(builder, builder.add(address, WORD(_AHEAD)), element.stored, index, BYTE)
             reading_data_to_keep = map(INT32, (0, 3, 1))
@@ -130,7 +131,6 @@ def moved(typing: Any, streams: Streams, rows: Any, positions: Any) -> Any:
             step = builder.add(builder.mul(rows, stream.pitch), builder.mul(positions, WORD(size)))
             return Stream(builder.add(stream.address, step), stream.pitch)
 
-        keep_rolled(builder)
         at, size = streams.cursor(words), ELEMENTS[streams.element].size
         inputs, outputs = (
             [onward(each, size) for each in both] for both in (at.inputs, at.outputs)

@@ -23,7 +23,7 @@ from .native import Address, c_function, call_at, on_the_stack, peek
 _KNOWN_NUMBAS = {(0, 68)}
 
 # The elements, read or written, that make it worth waking one more thread.
-GRAIN = 150_000
+GRAIN = 64_000
 _WORKQUEUE_GRAIN = 1 << 20  # its launches cost far more
 
 _workqueue_turn = threading.Lock()  # it aborts the process if two threads launch at once

@@ -144,7 +144,7 @@ def widen(typing: Any, values: Any) -> Any:
 
     def emit(builder: Builder, values: list[Value]) -> list[Value]:
         first, *others = (convert(builder, value, FLOAT64) for value in values)
-        if len(others) > 2:  # the sums of three inputs leave no register for the 1
+        if len(others) > 2 and LANES == 8:  # the sums of three inputs leave no register for the 1
             return [first, *others]
         ones = splat(builder, call(builder, "llvm.arithmetic.fence.f64", FLOAT64, FLOAT64(1)))
         return [(Symbol(builder, first) * Symbol(builder, ones)).value, *others]

@@ -70,8 +70,8 @@ class Operation:
         return tuple(f"largest_{name}" for name in self.updated)
 
 
-def picker(names: Names) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-    """A quick way from a mapping to a tuple of these members."""
+def picker(names: tuple[Any, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    """A quick way from a mapping or a sequence to a tuple of these members."""
     if len(names) > 1:
         return operator.itemgetter(*names)
     return (lambda named: (named[names[0]],)) if names else lambda _: ()
