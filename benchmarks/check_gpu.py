@@ -18,8 +18,8 @@ from statistics import geometric_mean
 from typing import Any, TextIO
 
 from . import gpu
-from .compare import microseconds, print_heading, print_row
 from .grid import DTYPES, OPERATIONS
+from .tables import microseconds, print_heading, print_row
 
 # Seconds from the start. The tables share what is left, and none starts a row past its share.
 _COMPILED, _TESTED, _TIMED = 120, 420, 1200

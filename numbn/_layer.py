@@ -85,8 +85,7 @@ class BatchNorm:
         self.eps = checks.eps(eps)
         self.decay = None if decay is None else checks.decay(decay)
         self.unbiased = bool(unbiased)
-        name, slope = checks.activation(activation)
-        self.activation = activation if activation == name else (name, slope)
+        self.activation = checks.activation_as_given(*checks.activation(activation))
         self.training = True
         self.batches = 0  # how many the running statistics have seen
         self._dtype, self._device = dtype, device

@@ -53,6 +53,11 @@ def activation(value: Any) -> tuple[str | None, float]:
     raise error(f"activation must be None, {names} or ({_SLOPED!r}, slope), not {value!r}")
 
 
+def activation_as_given(name: str | None, slope: float) -> Activation:
+    """The inverse of `activation`."""
+    return (name, slope) if name == _SLOPED and slope != _USUAL_SLOPE else name
+
+
 def refuse_keywords(function: str, keywords: Mapping[str, object]) -> NoReturn:
     if "momentum" in keywords:
         raise TypeError(

@@ -26,11 +26,19 @@ _MASK = SAVED.index("mask")
 _NO_LEAVES = (None,) * len(LEAVES)
 
 
-def _named(cls: Any) -> Any:
-    """As the profiler and `grad_fn` show it."""
-    cls.__name__ = f"numbn::{cls.__name__.strip('_')}"
-    cls._backward_cls.__name__ = f"{cls.__name__}Backward"
-    return cls
+def shown_as(name: str) -> Callable[[Any], Any]:
+    """Name an autograd function for the profiler and for `grad_fn`."""
+
+    def rename(cls: Any) -> Any:
+        cls.__name__, cls._backward_cls.__name__ = f"numbn::{name}", f"numbn::{name}Backward"
+        return cls
+
+    return rename
+
+
+def bare_apply(cls: Any) -> Callable[..., Any]:
+    """`cls.apply` without its checks, which cost more than a small batch does."""
+    return super(torch.autograd.Function, cls).apply
 
 
 def _wanted(ctx: Any, gradients: Maybes, first: int = 1) -> Maybes:
@@ -81,7 +89,7 @@ class _Pass(torch.autograd.Function):
             return super().apply(call, *tensors)
         # What outlives a transform of torch.func is still wrapped, and has no memory of its own.
         plain = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in tensors]
-        return super(torch.autograd.Function, cls).apply(call, *plain)  # type: ignore[misc]
+        return bare_apply(cls)(call, *plain)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -117,7 +125,19 @@ def _to_save(call: Call, tensors: Maybes, y: Tensor, stats: Maybe) -> Maybes:
     return x, gamma, beta, mean, var, y if call.saves_y else residual, mask, stats
 
 
-def _saved(ctx: Any) -> Maybes:
+def _with_own_statistics(x: Maybe, gamma: Maybe, beta: Maybe, *others: Any) -> Maybes:
+    """A training call may move them unnoticed, and z must be found again as it was."""
+    mean, var, *rest = others
+    return (
+        x,
+        gamma,
+        beta,
+        *(each if each.requires_grad else each.clone() for each in (mean, var)),
+        *rest,
+    )
+
+
+def saved_by(ctx: Any) -> Maybes:
     saved = ctx.saved_tensors
     if not ctx.call.saves_y:
         return saved
@@ -141,11 +161,11 @@ def _leaf_gradients(ctx: Any, gy: Maybe) -> Maybes:
         return _NO_LEAVES
     if torch.compiler.is_dynamo_compiling():  # compiled autograd
         first_order = _first_order_in_graph if call.group is None else _first_order_outside
-        return first_order(tuple(call), gy, *_saved(ctx))
-    return _first_order(call, gy, *_saved(ctx))
+        return first_order(tuple(call), gy, *saved_by(ctx))
+    return _first_order(call, gy, *saved_by(ctx))
 
 
-@_named
+@shown_as("Normalize")
 class Normalize(_Pass):
     @staticmethod
     def forward(call: Call, *tensors: Maybe) -> Maybes:
@@ -167,7 +187,7 @@ class Normalize(_Pass):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Maybe) -> Maybes:
-        return second_order(ctx.call, None, _saved(ctx), tangents[:_MASK])[0], None
+        return second_order(ctx.call, None, saved_by(ctx), tangents[:_MASK])[0], None
 
     @classmethod
     def vmap(cls, info: Any, dims: Any, call: Call, *tensors: Any) -> Any:
@@ -176,6 +196,7 @@ class Normalize(_Pass):
         return results, tuple(axes)
 
 
+@shown_as("Normalize")
 class Eager(torch.autograd.Function):
     """`Normalize` at less cost, where `is_eager`. `make` gives y and the statistics."""
 
@@ -185,11 +206,16 @@ class Eager(torch.autograd.Function):
     ) -> Tensor:
         y, stats = make()
         ctx.call = call
+        if call.activation and not call.training:
+            tensors = _with_own_statistics(*tensors)
         ctx.save_for_backward(*_to_save(call, tensors, y, stats))
+        ctx.set_materialize_grads(False)
         return y
 
     @staticmethod
-    def backward(ctx: Any, gy: Tensor) -> Maybes:
+    def backward(ctx: Any, gy: Maybe) -> Maybes:
+        if gy is None:
+            return _wanted(ctx, ())
         call = ctx.call
         is_last = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
         is_plain = is_last and type(gy) in PLAIN and not is_legacy_batchedtensor(gy) and is_eager()
@@ -198,12 +224,10 @@ class Eager(torch.autograd.Function):
         return _wanted(ctx, _leaf_gradients(ctx, gy), 2)
 
 
-Eager.__name__ = "Normalize"
-_named(Eager)
-record = super(torch.autograd.Function, Eager).apply
+record = bare_apply(Eager)
 
 
-@_named
+@shown_as("Gradient")
 class Gradient(_Pass):
     @staticmethod
     def forward(call: Call, *tensors: Maybe) -> Maybes:
@@ -243,7 +267,7 @@ def _is_awaited(ctx: Any, first: Maybes) -> bool:
         return True
 
 
-@_named
+@shown_as("SecondOrder")
 class SecondOrder(_Pass):
     @staticmethod
     def forward(call: Call, *tensors: Maybe) -> Maybes:

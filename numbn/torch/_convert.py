@@ -143,7 +143,7 @@ def _combined(theirs: Any, ours: Any) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (theirs, ours), self.__getstate__()
 
-    members = {"__reduce_ex__": reduce, "_converted_from": theirs}
+    members = {"__init__": theirs.__init__, "__reduce_ex__": reduce, "_converted_from": theirs}
     if theirs.forward in _USUAL_FORWARDS:
         members["__constants__"] = [*dict.fromkeys([*theirs.__constants__, *ours.__constants__])]
         return type(theirs.__name__, (ours, theirs), members)

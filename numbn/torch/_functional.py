@@ -1,5 +1,6 @@
 """`batch_norm`, and which way each call of it takes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -68,7 +69,7 @@ def normalize(
         flags = residual is not None, mask is not None
         call = Call(bool(training), eps, 1.0 - momentum, activation, slope, *flags)
         if not is_compiling and (plan := eager_plan(call, tensors)):
-            return run_eagerly(call, tensors, plan)[0]
+            return recorded(call, functools.partial(run_plan, plan, call, tensors), tensors)
         is_recorded = not is_compiling and _calls.is_being_recorded()
         if check_additions(tensors) and not is_recorded and _tensors_suit(call, tensors):
             return _differentiable(tuple(call), *tensors)
@@ -123,32 +124,22 @@ def eager_plan(call: Call, tensors: Maybes) -> Plan | None:
     return _passes.remember(key, _passes.plan_of(row, row.pick_arguments(named)))
 
 
-def run_eagerly(call: Call, tensors: Maybes, plan: Plan) -> tuple[Tensor, Maybe]:
+def run_plan(plan: Plan, call: Call, tensors: Maybes) -> tuple[Tensor, Maybe]:
     """y, and the statistics."""
     named = _passes.forward_arguments(call, *tensors)
-    found: dict[str, Any] = {}
-
-    def make() -> tuple[Tensor, Maybe]:
-        found.update(plan.run(plan.operation.pick_arguments(named), named))
-        return found["y"], found.get("stats")
-
-    return recorded(call, make, tensors), found.get("stats")
+    found = plan.run(plan.operation.pick_arguments(named), named)
+    return found["y"], found.get("stats")
 
 
-def recorded(call: Call, make: Callable[[], tuple[Tensor, Maybe]], tensors: Maybes) -> Tensor:
+def recorded(
+    call: Call, make: Callable[[], tuple[Tensor, Maybe]], tensors: Maybes, apply: Any = record
+) -> Tensor:
     """The y that `make` gives, as autograd's result of this call."""
     if not (torch.is_grad_enabled() or torch._C._autograd._profiler_enabled()):
         return make()[0]
-    if _recompute.context.recipes is None:
-        return record(call, make, *tensors)
-
-    def remembering() -> tuple[Tensor, Maybe]:
-        y, stats = make()
-        if type(y) is Tensor:
-            _recompute.remember(call, tensors, y, stats)
-        return y, stats
-
-    return record(call, remembering, *tensors)
+    if _recompute.context.recipes is not None and torch.is_grad_enabled():
+        make = functools.partial(_recompute.remembering, call, make, tensors)
+    return apply(call, make, *tensors)
 
 
 def settings_suit(training: bool, momentum: float, eps: float) -> bool:

@@ -29,19 +29,27 @@ class Norm(_BatchNorm):
     _activation, _slope = "", 0.0
     _is_synchronized = False
 
-    def __init__(self, *arguments: Any, activation: Activation = None, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        activation: Activation = None,
+        **options: bool,
+    ) -> None:
+        usual = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(*usual, **options)
         if activation is not None:
             self.activation = activation
 
     @property
     def activation(self) -> Activation:
-        is_named_alone = checks.activation(self._activation or None)[1] == self._slope
-        return (
-            (self._activation, self._slope)
-            if self._activation and not is_named_alone
-            else self._activation or None
-        )
+        return checks.activation_as_given(self._activation or None, self._slope)
 
     @activation.setter
     def activation(self, value: Activation) -> None:
@@ -71,13 +79,8 @@ class Norm(_BatchNorm):
         var = self.running_var if keeps_running else None
         training = self.training or (mean is None and var is None)
 
-        gamma, beta, eps, name, slope = (
-            self.weight,
-            self.bias,
-            self.eps,
-            self._activation,
-            self._slope,
-        )
+        gamma, beta, eps = self.weight, self.bias, self.eps
+        name, slope = self._activation, self._slope
         if not torch.jit.is_scripting():
             tensors = input, gamma, beta, mean, var, residual, mask
             return normalize_in(self, tensors, training, momentum, eps, name or None, slope)
@@ -138,9 +141,8 @@ def _normalize_together(
             raise RuntimeError(f"the input is on {x.device}, and the layer on {tensor.device}")
     flags = residual is not None, mask is not None
     call = Call(training, checks.eps(eps), 1.0 - momentum, activation, slope, *flags)
-    return Normalize.apply(
-        call._replace(group=(group or dist.group.WORLD) if training else None), *tensors
-    )[0]
+    group = (group or dist.group.WORLD) if training else None
+    return Normalize.apply(call._replace(group=group), *tensors)[0]
 
 
 class BatchNorm1d(Norm, nn.BatchNorm1d):

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -63,10 +63,16 @@ class _Context(threading.local):
 context = _Context()
 
 
-def remember(call: Call, tensors: Maybes, y: Tensor, stats: Maybe) -> None:
-    """An output with a residual stays, since making it again would take the block before."""
-    if context.recipes is not None and not call.has_residual:
+def remembering(
+    call: Call, make: Callable[[], tuple[Tensor, Maybe]], tensors: Maybes
+) -> tuple[Tensor, Maybe]:
+    """An output stays if making it again would take the block before, through a residual, or if
+    autograd would not hold its input anyway."""
+    y, stats = make()
+    holds_x = any(each is not None and each.requires_grad for each in tensors)
+    if context.recipes is not None and holds_x and type(y) is Tensor and not call.has_residual:
         context.recipes[y.untyped_storage()] = _Recipe(call, tensors, y, stats)
+    return y, stats
 
 
 def _pack(tensor: Tensor) -> Unchanged | _Dropped:
@@ -92,7 +98,8 @@ def recompute() -> Iterator[None]:
 
     It holds each norm's input anyway, and one pass makes the output again from that when a later
     layer's gradient needs it. Put the forward pass inside, and `convert(model, fuse=True)` first,
-    so that those outputs are the activated ones. The gradients keep their bits.
+    so that those outputs are the activated ones. The gradients keep their bits, unless an output
+    is changed through `.data`, which nothing can notice.
 
     These are saved-tensor hooks, so they replace any around them, and `torch.func.grad` refuses
     to run inside.

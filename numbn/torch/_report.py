@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .._engine.checks import Activation
+from .._engine.checks import Activation, activation_as_given
 from . import _fusion
 from ._convert import check_model, is_converted, why_not_convertible
 from ._folding import is_norm
@@ -65,4 +65,4 @@ def _row(model: nn.Module, name: str, norm: nn.Module) -> Row:
     site = _fusion.site_in(model, name, norm)
     if site is None or isinstance(site, str):
         return Row(name, True, reason=site)
-    return Row(name, True, site.as_argument, site.has_residual)
+    return Row(name, True, activation_as_given(site.activation, site.slope), site.has_residual)

@@ -28,6 +28,11 @@ class ByHand(nn.BatchNorm1d):
         return x * self.weight
 
 
+class Sized(nn.BatchNorm1d):
+    def __init__(self):
+        super().__init__(5)
+
+
 class WithMethod(nn.BatchNorm1d):
     def width(self):
         return self.num_features
@@ -146,3 +151,8 @@ def test_lazy_and_synchronized_norms():
 def test_a_group_needs_sync():
     with pytest.raises(ValueError, match="without sync=True"):
         nbt.convert(nn.BatchNorm1d(3), process_group=object())
+
+
+def test_the_constructors_can_still_be_inspected():
+    assert nn.utils.skip_init(nbt.BatchNorm2d, 3, activation="relu").activation == "relu"
+    assert type(nbt.convert(Sized()))().num_features == 5

@@ -1,9 +1,14 @@
 """`convert(model, fuse=True)` fuses what it can, and never changes what a model computes."""
 
 import copy
+import functools
+import gc
 import pickle
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -156,6 +161,10 @@ LEFT = {
     "returned": (lambda m, x: m.bn(x), "is returned"),
     "tanh gelu": (lambda m, x: F.gelu(m.bn(x), approximate="tanh"), "read by gelu"),
     "scaled sum": (lambda m, x: F.relu(torch.add(m.bn(x), x, alpha=2)), "read by add"),
+    "residual changed by a module": (
+        lambda m, x: (t := m.bn(x) + (r := 2 * x), m.relu(r) * F.relu(t))[1],
+        "changed in place",
+    ),
     "called twice": (lambda m, x: F.silu(m.bn(F.relu(m.bn(x)))), "more than once"),
     "not called": (lambda m, x: x, "no forward"),
 }
@@ -218,6 +227,63 @@ def test_a_flag_that_changes_the_path(name, has_residual):
     assert nbt.report(ours)[0].activation == "relu"
     ours.flag = stock.flag = True
     assert_same(ours, stock)
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.silu], ids=["relu", "silu"])
+@pytest.mark.parametrize("has_residual", [False, True], ids=["", "residual"])
+@pytest.mark.parametrize("ask", ["grad", "retain_grad", "inputs", "hook"])
+def test_an_output_that_escapes_has_its_whole_gradient(activation, has_residual, ask):
+    def body(m, x):
+        y = m.bn(x)
+        z = y + x if has_residual else y
+        return (activation(z), y, z) if m.flag else activation(z)
+
+    outcomes = []
+    for model in twins(body):
+        model.flag, seen = True, []
+        out, *features = model(batch())
+        for feature in features:
+            feature.retain_grad() if ask == "retain_grad" else None
+            feature.register_hook(seen.append) if ask == "hook" else None
+        if ask == "grad":
+            seen = torch.autograd.grad(out.sin().sum(), features, create_graph=True)
+            seen = seen, torch.autograd.grad(seen[0].square().sum(), model.bn.weight)
+        elif ask == "inputs":
+            out.sin().sum().backward(inputs=features[:1])
+        else:
+            (out.sin().sum() + features[0].square().sum()).backward()
+        kept = features[0].grad if ask in ("inputs", "retain_grad") else None
+        outcomes.append((seen, kept, model.bn.weight.grad, [each.detach() for each in features]))
+    assert_close(*outcomes, **CLOSE)
+
+
+def test_an_output_that_escapes_in_evaluation_is_right_after_the_norm_has_moved_on():
+    found = []
+    for model in twins(lambda m, x: (F.relu(y := m.bn(x)), y) if m.flag else F.relu(m.bn(x))):
+        model.flag = True
+        y = model.eval()(batch())[1]
+        model.train()(3 * batch())
+        with torch.no_grad():
+            model.bn.weight.mul_(2)
+        found.append(y.detach())
+    assert_close(*found, **CLOSE)
+
+
+def test_a_training_call_does_not_change_the_gradient_of_an_earlier_evaluation():
+    ours, stock = twins(sequential)
+    x = batch()
+    expected, loss = torch.autograd.grad(stock.eval()(x).sin().sum(), x), ours.eval()(x).sin().sum()
+    ours.train()(3 * x)
+    assert_close(torch.autograd.grad(loss, x), expected, **CLOSE)
+
+
+def test_a_loop_that_never_ends_on_stand_ins_is_given_up():
+    def body(m, x):
+        while x.size(-1) > 1:
+            x = F.avg_pool1d(m.seq(x), 2)
+        return x
+
+    assert_same(*twins(body))
 
 
 def sequential(m, x):
@@ -308,16 +374,29 @@ def test_autocast_and_inference_mode():
 
 
 def test_finding_the_sites_leaves_no_trace():
+    class Finalized(Block):
+        def __del__(self):
+            finalized.append(1)
+
     def body(m, x):
         m.calls.append(1)
-        m.flag = True
-        return F.relu(m.bn(x + torch.rand(1)))
+        m.queue.append(x)
+        m.box.x, m.flag = x, True
+        model.other(m.partial(x))
+        return x
 
-    model = Block(body)
-    model.calls, state, before = [], torch.get_rng_state(), copy.deepcopy(model.state_dict())
+    def part(m, x):
+        return F.relu(m.bn(x + torch.rand(1) + np.random.rand()))  # noqa: NPY002
+
+    model, finalized = Finalized(body), []
+    model.calls, model.queue, model.box = [], deque(), SimpleNamespace()
+    model.partial = functools.partial(part, model)
+    before = copy.deepcopy((model.state_dict(), torch.get_rng_state(), np.random.get_state()[1:3]))  # noqa: NPY002
     assert nbt.report(nbt.convert(model, fuse=True))[0].activation == "relu"
-    assert (model.calls, model.flag, type(model)) == ([], False, Block)
-    assert_close((model.state_dict(), torch.get_rng_state()), (before, state), rtol=0, atol=0)
+    gc.collect()
+    assert not any([model.calls, model.queue, vars(model.box), model.flag, finalized])
+    after = model.state_dict(), torch.get_rng_state(), np.random.get_state()[1:3]  # noqa: NPY002
+    assert_close(after, before, rtol=0, atol=0)
 
 
 def test_a_fused_model_folds():

@@ -76,3 +76,12 @@ def test_an_output_that_is_changed_before_it_is_saved_is_held_as_it_is():
     with nbt.recompute():
         loss = head(norm(x).exp_()).sum()
     assert_close(torch.autograd.grad(loss, head.weight), expected, rtol=0, atol=0)
+
+
+def test_the_input_of_a_frozen_norm_may_change_since_autograd_does_not_hold_it():
+    norm, head = nbt.BatchNorm1d(3).requires_grad_(False), nn.Linear(3, 1)
+    expected = torch.autograd.grad(head(norm(x := torch.randn(4, 3))).sum(), head.weight)
+    with nbt.recompute():
+        loss = head(norm(x)).sum()
+    x += 1
+    assert_close(torch.autograd.grad(loss, head.weight), expected, rtol=0, atol=0)

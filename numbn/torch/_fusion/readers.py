@@ -73,6 +73,9 @@ QUESTIONS = {
     Tensor.requires_grad.__get__,  # type: ignore[attr-defined]
     Tensor.is_floating_point,
 }
+# What concerns a tensor's own place in autograd's graph.
+GRADIENTS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook}
+GRADIENTS |= {Tensor.retain_grad, Tensor.grad.__get__}  # type: ignore[union-attr]
 
 
 def activation_in(func: Any, args: Any, kwargs: Any) -> Activated | None:

@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules import module as registry
 
-from ..._engine import checks
-from ..._engine.checks import Activation
-
 # A norm's attribute. Pickles hold it, so it has only builtin types: the version, then what was
 # found for evaluation and for training, each a reason or the fields of a Site.
 SITES = "_numbn_sites"
@@ -30,11 +27,6 @@ class Site(NamedTuple):
     path: Path  # from the owner to the norm
     passed: tuple[tuple[Path, str], ...]  # the other modules that see the value, and their classes
 
-    @property
-    def as_argument(self) -> Activation:
-        is_usual = self.slope == checks.activation(self.activation)[1]
-        return self.activation if is_usual else (self.activation, self.slope)
-
     def obstacle(self, owner: nn.Module, norm: nn.Module) -> str:
         """Why the norm must return its ordinary output after all. Empty if it need not."""
         if type(owner).__name__ != self.owner or _below(owner, self.path) is not norm:
@@ -49,7 +41,11 @@ class Site(NamedTuple):
             return "a hook reads its output"
         for path, kind in self.passed:
             module = _below(owner, path)
-            if type(module).__name__ != kind or "forward" in vars(module):
+            if (
+                type(module).__name__ != kind
+                or "forward" in vars(module)
+                or module._compiled_call_impl
+            ):
                 return f"{'.'.join(path)!r} has been replaced"
             if _sees_outputs(module) or module._forward_pre_hooks:
                 return f"a hook on {'.'.join(path)!r} reads its output"

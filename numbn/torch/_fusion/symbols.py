@@ -6,9 +6,11 @@ plausible answer, where a tracer would have to give up.
 
 import copy
 import dis
+import functools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from . import readers
 
 _RANK = 4
+_REACH = 2  # how many objects deep a module's other attributes get twins
 
 
 def _unpacked(default: int) -> int:
@@ -73,6 +76,13 @@ class Symbol(Tensor):
 
     read: Reader
     truth: bool
+    budget = 5_000  # of calls in one forward. Its answers never change, so a loop may never end
+
+    @classmethod
+    def spend(cls) -> None:
+        cls.budget -= 1
+        if cls.budget < 0:
+            raise RuntimeError("this forward does not come to an end on stand-ins")
 
     @classmethod
     def fresh(cls) -> Any:
@@ -81,6 +91,7 @@ class Symbol(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        cls.spend()
         if func not in readers.QUESTIONS:
             return cls.read(func, args, kwargs)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
@@ -92,12 +103,15 @@ class Symbol(Tensor):
         return iter([self[n] for n in range(_unpacked(2))])
 
     def __bool__(self) -> bool:
+        self.spend()
         return self.truth
 
     def __float__(self) -> float:
+        self.spend()
         return 1.0
 
     def __int__(self) -> int:
+        self.spend()
         return 1
 
     def __hash__(self) -> int:
@@ -112,27 +126,46 @@ class Symbol(Tensor):
         return "Symbol"
 
 
-def stand_in(value: Any, symbol: type[Symbol], made: dict[int, Any]) -> Any:
+@functools.cache
+def _without_finalizer(kind: type) -> type:
+    return (
+        type(kind.__name__, (kind,), {"__del__": lambda _: None})
+        if hasattr(kind, "__del__")
+        else kind
+    )
+
+
+def stand_in(value: Any, symbol: type[Symbol], made: dict[int, Any], reach: int = _REACH) -> Any:
     """A module's twin, which holds symbols for tensors and which its forward is free to change."""
     twin: Any
     if id(value) in made:
         return made[id(value)]
     if isinstance(value, Tensor):
         return made.setdefault(id(value), symbol.fresh())
-    if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
-        twin = made[id(value)] = object.__new__(type(value))
-        vars(twin).update(
-            {name: stand_in(each, symbol, made) for name, each in vars(value).items()}
-        )
+    is_module = isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule)
+    kind: Any = type(value)
+    is_ordinary = kind.__new__ is object.__new__ and not isinstance(value, nn.Module)
+    is_whole = hasattr(value, "__dict__") and not hasattr(value, "__slots__")
+    is_object = is_whole and (is_ordinary or kind is SimpleNamespace)
+
+    def inner(member: Any) -> Any:
+        return stand_in(member, symbol, made, _REACH if is_module else reach - is_object)
+
+    if is_module or (is_object and reach):
+        kind = _without_finalizer(kind)
+        twin = made[id(value)] = object.__new__(kind) if is_module else kind.__new__(kind)
+        vars(twin).update({name: inner(each) for name, each in vars(value).items()})
         return twin
-    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-        return MethodType(value.__func__, stand_in(value.__self__, symbol, made))
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, inner(value.__self__))
+    if type(value) is functools.partial:
+        return functools.partial(inner(value.func), *inner(value.args), **inner(value.keywords))
     if type(value) is tuple:
-        return tuple(stand_in(each, symbol, made) for each in value)
-    if not isinstance(value, list | dict | set):
+        return tuple(map(inner, value))
+    if not isinstance(value, list | deque | dict | set):
         return value
     twin = made[id(value)] = copy.copy(value)
     if not isinstance(value, set):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            twin[key] = stand_in(value[key], symbol, made)
+        for key, member in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            twin[key] = inner(member)
     return twin
