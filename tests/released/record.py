@@ -4,6 +4,7 @@ It needs PyTorch, h5py and onnx. Run it once, on the release itself, and commit 
 `tests/data/releases`. `test_stored.py` opens every such folder.
 """
 
+import copy
 import json
 import pickle
 import sys
@@ -24,6 +25,7 @@ def pickles():
     return {
         "layer": samples.trained_layer(),
         "stats": stats,
+        "fused_stats": numbn.batch_norm_forward(x, gamma, beta, **samples.ADDED)[1],
         "moments": numbn.moments(x),
         "gradients": numbn.batch_norm_backward(gy, x, gamma, stats),
         "second": numbn.batch_norm_double_backward(x, beta, beta, gy, x, gamma, stats),
@@ -67,7 +69,11 @@ def main(folder):
     record_files(folder)
     models = torch_samples.models(folder / "folded.safetensors")
     outputs = {name: model(torch_samples.input_of(name)).detach() for name, model in models.items()}
-    torch.save({"models": models, "outputs": outputs}, folder / "models.pt")
+    reports = {"converted": numbn.torch.report(models["fused"])}
+    reports["folded"] = numbn.torch.fold_in_place(
+        copy.deepcopy(models["fused"]), torch_samples.input_of("fused")
+    )
+    torch.save({"models": models, "outputs": outputs, "reports": reports}, folder / "models.pt")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import numbn
 from numbn import fold
 
 PLAN = {"version": 1, "pairs": [{"layer": "conv", "norm": "bn", "eps": 1e-5}]}
+ADDED = {"activation": ("leaky_relu", 0.5), "mask": np.arange(20).reshape(4, 5) % 3}
 
 
 def batch():

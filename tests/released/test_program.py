@@ -1,6 +1,6 @@
 """A program written against the first release. It uses every public name, argument and flag.
 
-Add to it when the surface grows. A change to what stands here breaks users' programs too.
+A change to what stands here breaks users' programs too.
 """
 
 import io

@@ -1,5 +1,6 @@
 """The PyTorch models behind the recorded samples. Their pickles name the classes here."""
 
+import copy
 from collections import OrderedDict
 
 import torch
@@ -17,6 +18,11 @@ class Subclass(nn.BatchNorm2d):
 class AnyRank(_BatchNorm):
     def _check_input_dim(self, input):
         pass
+
+
+class OwnForward(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).relu()
 
 
 def conv_and_norm():
@@ -40,10 +46,17 @@ def models(folded_file):
         "subclass": convert(Subclass(2)),
         "synchronized subclass": convert(Subclass(2), sync=True),
         "any rank": convert(AnyRank(2)),
+        "fused": convert(conv_and_norm().append(nn.SiLU()), fuse=True),
+        "own forward": convert(OwnForward(2), fuse=True),
+        "activated": nn.Sequential(
+            nn.Conv2d(2, 3, 3), numbn.torch.BatchNorm2d(3, activation="gelu")
+        ),
     }
     for name, model in found.items():
         model(3 * input_of(name) + 1)
         model.eval()
     found["folded"] = numbn.torch.fold(found["converted"], input_of("folded"))[0]
     found["loaded"] = numbn.torch.load_folded(conv_and_norm().eval(), folded_file)
+    found["folded in place"] = copy.deepcopy(found["activated"])
+    numbn.torch.fold_in_place(found["folded in place"], input_of("folded"))
     return found

@@ -62,7 +62,7 @@ class Here:
         return self.builder.add(start, self.builder.mul(chunk_pitch, self.place.chunk))
 
     def array(self, word: Value) -> Value:
-        """The address that `Work.word_of` an operand leads to."""
+        """The address of the array that the call keeps in this word."""
         return self.word(self.place.call, word)
 
 

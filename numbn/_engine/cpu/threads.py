@@ -1,7 +1,7 @@
 """Running a kernel on Numba's threads, where that is safe.
 
 A kernel has the form of a ufunc's inner loop, and the pool runs it as it does a parallel ufunc's.
-That way in is not documented. So it is used only with a Numba whose source is known to have it, and
+That way in is not documented. So it is used only with a Numba that is known to have it, and
 after a trial. Elsewhere a `prange` serves, which takes seconds to compile and longer to launch.
 """
 

@@ -37,6 +37,18 @@ def test_no_full_size_temporary_even_where_orders_differ(rng, order, dtype):
         assert workspace_of(call) < x.nbytes / 20
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_nor_with_an_activation_a_residual_and_a_mask(rng, order):
+    x, gy, residual = (in_order(a, order) for a in rng.standard_normal((3, 32, 64, 32, 32), "f4"))
+    options = {"activation": "gelu", "residual": residual, "mask": rng.random((32, 32, 32)) < 0.5}
+    stats = numbn.batch_norm_forward(x, **options)[1]
+    for call in [
+        lambda: numbn.batch_norm_forward(x, **options),
+        lambda: numbn.batch_norm_backward(gy, x, None, stats, residual=residual),
+    ]:
+        assert workspace_of(call) < x.nbytes / 20
+
+
 def test_an_absent_cotangent_is_not_allocated(rng):
     x = rng.standard_normal((32, 16, 4096), np.float32)
     stats = numbn.batch_norm_forward(x)[1]
@@ -66,6 +78,8 @@ def test_no_vector_reaches_past_the_end_of_an_array():
                 options = {"running_mean": mean, "running_var": var, "out": at_the_edge(x)}
                 _, stats = numbn.batch_norm_forward(x, gamma, beta, **options)
                 numbn.batch_norm_backward(gy, x, gamma, stats, out=gy)
+                if dtype == "f4":
+                    numbn.batch_norm(x, mask=at_the_edge(x[:, 0] > 0))
     """)
 
 
