@@ -1,8 +1,13 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 from .devices import DEVICES
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads that spin would starve the other workers
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # A first example may compile a kernel, so none has a deadline.
 settings.register_profile(

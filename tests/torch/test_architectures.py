@@ -39,12 +39,12 @@ NARROW = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2]}
 QUICK = {
     "torchvision regnet": small_regnet,
     "torchvision densenet": lambda: torchvision().models.DenseNet(4, (2, 2), 8, num_classes=5),
-    "torchvision mobilenet_v2": vision("mobilenet_v2", width_mult=0.1),
     "timm mobilenetv3": of_timm("mobilenetv3_small_050"),
     "timm efficientnet": of_timm("test_efficientnet"),
     "transformers resnet": of_transformers("ResNet", **NARROW),
 }
 SLOW = {
+    "torchvision mobilenet_v2": vision("mobilenet_v2", width_mult=0.1),
     **{
         f"torchvision {name}": vision(name)
         for name in [
