@@ -15,7 +15,7 @@ from .grid import DTYPES, EPS, GRID, MOST_ERROR, OFF_GRID, OPERATIONS, Batch, Sh
 from .tables import Cell, error_of, microseconds, print_heading, print_row
 from .timing import race
 
-LARGE = 4_000_000  # bytes of input from which the floor is memory, not the cost of a call
+LARGE = 1_000_000  # bytes of input from which the floor is memory, not the cost of a call
 
 
 def _expected(batch: Batch, operation: str) -> np.ndarray:
@@ -63,7 +63,7 @@ def print_summary(cells: Sequence[Cell], names: Sequence[str]) -> None:
         )
     print(
         "\nspeedup: over each cell's fastest peer, by geometric mean. ÷ floor: likewise, for inputs"
-        "\nof 4 MB and more. Under each name: its largest error, relative to the largest value."
+        "\nof 1 MB and more. Under each name: its largest error, relative to the largest value."
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..maths import Names, Stage, reals
 from ..work import MOST_SETTINGS, Work
-from . import channels, interleaved, masks, planar, steps, tiling
+from . import channels, interleaved, masks, planar, steps
 from .chunks import DEEPEST, Census, Chunk, Sweep, census_of, chunks_of, sweeps_of
 from .records import Gathering, Mapping, Reducing
 from .steps import ANYWHERE, CALL, SCRATCH, TABLES, Field, Member, Spot, Step, step
@@ -136,7 +136,7 @@ class Stages:
             return step(self._loops.apply, mapping)
 
         found = [applying(False, 2 if self._tiles.is_planar or arrays > 2 else 3)]
-        if work.outer * work.operands[outputs[0]].pitch * arrays >= tiling.CACHE:
+        if self._tiles.is_uncached:
             found.insert(0, applying(True, 1))
         return [Steps(spreading), Steps(found, -1)]
 

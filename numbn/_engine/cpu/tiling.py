@@ -1,26 +1,30 @@
 """Cutting an (outer, channels, inner) array into tiles: a group of channels by a chunk of values.
 
 Each channel is summed chunk by chunk, so the chunks decide its bits, and they come from the shape
-alone. The groups and the order of work change no bits, and are fitted to the threads.
+alone. The groups and the order of work change no bits, and fit the threads and the caches.
 """
 
 import math
 from typing import NamedTuple
 
+from ..maths import Names
 from ..work import Work
+from . import caches
 from .vectors import LANES
 
 # Sizes, in elements.
 LINE = 16  # a cache line of float32
 PLANAR_FROM = 32  # the `inner` from which a channel's own values fill vectors well
+SHORT = 128  # a row below this spends much of its time on its ends
 NARROW = 64  # an interleaved row below this is not worth a loop of its own
 RUN = 8192  # of a tile's row: the prefetcher is slow to pick up a new one, and overshoots its end
+SHORT_RUN = 512  # the least that it may be cut to, so that a group fits in the cache
 LONG = 1024  # a channel's row from which a quarter is worth a stream of its own
 CHUNK = 1 << 16  # of a tile, to outweigh its setting up
 DEPTH = 512  # of one channel in a tile, to outweigh its partial sums
 MOST_CHUNKS = 256  # or up to four times that, where each row is a band
 
-CACHE = 24_000_000  # bytes of a call's arrays from which its outputs would leave the cache anyway
+TABLES = 128  # bytes, about, of sums and coefficients for each channel
 CACHE_LINE = 64  # bytes
 MASK_BITS = 32  # the most positions in an interleaved row that has a mask
 PAGE = 4096  # bytes. Addresses a multiple of this apart compete for a place in the L1 cache
@@ -36,6 +40,7 @@ class Tiling(NamedTuple):
     pieces: int  # how many parts `inner` is cut into; a chunk is a piece of a band
     repeats: int  # how many narrow interleaved rows are read as one
     is_planar: bool
+    is_uncached: bool  # whether the outputs are written past the cache
 
     @property
     def chunks(self) -> int:
@@ -71,6 +76,19 @@ def _chunks(values: int, group_size: int) -> int:
     return 1 << chunks.bit_length() - 1  # most thread counts divide a power of two
 
 
+def _channel_bytes(work: Work, names: Names) -> int:
+    """Of one channel, in those of the full-size arrays that are present."""
+    arrays = [work.operands[name] for name in names if name in work.operands]
+    return work.outer * work.inner * sum(array.dtype.itemsize for array in arrays)
+
+
+def _fitted(work: Work, group_size: int) -> int:
+    """A smaller group, if the map then finds it in the cache and its rows stay long enough."""
+    fitting = caches.for_a_group() // (_channel_bytes(work, work.operation.inputs) + TABLES)
+    shortest = _parts_of(SHORT_RUN, max(work.inner, 1))
+    return min(max(fitting, shortest), group_size) if 2 * fitting + 1 >= shortest else group_size
+
+
 def choose(work: Work, threads: int) -> Tiling:
     outer, channels, inner = work.outer, work.channels, work.inner
     reduces = work.operation.reduction is not None
@@ -78,6 +96,7 @@ def choose(work: Work, threads: int) -> Tiling:
     group_size = min(max(RUN // max(inner, 1), 1), channels)
     if reduces:
         chunks = _chunks(outer * inner, group_size)
+        group_size = _fitted(work, group_size)
     else:  # no bits depend on chunks, so each thread streams one stretch of memory
         chunks = threads if outer >= 2 * threads or channels < 8 * threads else 1
         group_size = min(RUN, channels) if planar else group_size
@@ -100,7 +119,11 @@ def choose(work: Work, threads: int) -> Tiling:
     if not planar:  # whole cache lines, so that only a row's end takes the loops' masked path
         group_size = min(_round_up(group_size, LINE // math.gcd(inner, LINE)), channels)
     groups = _parts_of(channels, group_size)
-    return Tiling(outer, channels, inner, group_size, groups, bands, pieces, repeats, planar)
+    cuts = group_size, groups, bands, pieces, repeats
+
+    nbytes = channels * _channel_bytes(work, (*work.operation.inputs, *work.operation.outputs))
+    is_uncached = nbytes >= caches.for_a_call(threads, (inner if planar else row * repeats) < SHORT)
+    return Tiling(outer, channels, inner, *cuts, planar, is_uncached)
 
 
 def is_fused(tiling: Tiling, threads: int) -> bool:

@@ -1,9 +1,10 @@
-"""Outputs too large for the cache are written another way, which changes no bits."""
+"""The work is fitted to the caches, and large outputs go past them. That changes no bits."""
 
 import numpy as np
 import pytest
 
 import numbn
+from numbn._engine.cpu import caches, tiling
 
 from ...devices import Cpu
 from ...reference import Reference
@@ -19,11 +20,29 @@ def test_the_same_bits_as_through_the_cache(monkeypatch, rng, shapes, dtype):
     cases = [random_case(rng, shape, dtype=dtype) for shape in shapes]
     expected = [run_all(Cpu(), case) for case in cases]
     monkeypatch.setattr("numbn._engine.plan._plans", {})
-    monkeypatch.setattr("numbn._engine.cpu.tiling.CACHE", 0)
+    monkeypatch.setattr("numbn._engine.cpu.caches.L3", 0)
     monkeypatch.setattr("numbn._engine.arrays.numpy._ALIGNED_FROM", 0)
     for case, usual in zip(cases, expected, strict=True):
         for name, streamed in run_all(Cpu(), case).items():
             assert streamed.tobytes() == usual[name].tobytes(), (name, streamed.shape)
+
+
+@pytest.mark.parametrize("shape", [(32, 300, 49), (8, 24, 3136), (16, 20_000), (64, 900, 4)])
+def test_the_size_of_the_cache_changes_the_groups_and_no_bits(monkeypatch, rng, shape):
+    case, found, choose, groups = random_case(rng, shape), [], tiling.choose, {}
+
+    def noting(*arguments):
+        tiles = choose(*arguments)
+        groups[nbytes] = groups.get(nbytes, 0) + tiles.groups
+        return tiles
+
+    monkeypatch.setattr(tiling, "choose", noting)
+    for nbytes in (250_000, 1 << 30):
+        monkeypatch.setattr("numbn._engine.plan._plans", {})
+        monkeypatch.setattr(caches, "for_a_group", lambda nbytes=nbytes: nbytes)
+        found.append({name: each.tobytes() for name, each in run_all(Cpu(), case).items()})
+    assert found[0] == found[1]
+    assert groups[250_000] > groups[1 << 30]
 
 
 @pytest.mark.parametrize("shape", [(16, 77, 3025), (30_000, 128)])
