@@ -1,4 +1,17 @@
-"""Test and time numbn on this machine's NVIDIA GPU, and write a report that can be sent on."""
+"""Test and time numbn on this machine's NVIDIA GPU, and write a report that can be sent on.
+
+It runs from a clone, and uses CuPy and pytest-xdist if they are installed. It starts nothing new
+after 20 minutes, and exits with 1 if anything failed or was left undone. The columns are timed by
+CUDA events:
+
+numbn, PyTorch, compiled   The GPU's time for a call that is already queued. PyTorch uses cuDNN
+                           where it can, and "compiled" is torch.compile.
+with host                  For calls made back to back, which on small tensors is Python's time.
+speedup                    Over the faster of PyTorch's ways.
+of copy                    The share of a device copy's bandwidth, counting 2 tensors for
+                           inference, 3 for forward, 5 for backward and 8 for the second order.
+error                      Against PyTorch in float64, relative to the largest value.
+"""
 
 import argparse
 import contextlib
@@ -157,7 +170,9 @@ def print_card() -> None:
 
 def main() -> int:
     start = time.monotonic()
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--dtypes", nargs="*", choices=DTYPES, default=["float32", "bfloat16"])
     parser.add_argument("--tables", nargs="*", choices=TABLES, default=list(TABLES))
     parser.add_argument("--no-tests", action="store_true", help="only print the tables")

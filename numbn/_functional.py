@@ -52,15 +52,16 @@ def batch_norm(
             after the first, or axis 1 if no argument has the channel shape.
         eps: What is added to the variance under the square root.
         running_mean: Updated in place, to `decay * old + (1 - decay) * batch`.
-        running_var: Likewise, with the unbiased variance. A channel keeps both its old values if
-            a new one is not finite in its type.
+        running_var: Likewise, with the variance times m / max(m − 1, 1) for m valid values. A
+            channel keeps both its old values if a new one is not finite in its type.
         decay: How much of the running statistics is kept.
         activation: "relu", "relu6", "leaky_relu" (slope 0.01), ("leaky_relu", slope),
-            "hardswish", "silu" or "gelu" (the exact one). At their kinks they are PyTorch's.
+            "hardswish", "silu" or "gelu" (the exact one). At a kink the gradient is PyTorch's,
+            and that of the side which the forward pass took.
         residual: Added before the activation. It has x's shape and type.
-        mask: True or nonzero where a position counts. Elsewhere the result is 0, whatever x holds.
-            Its shape is x's without the channel axes, or x's with 1 on those and on any others
-            that it broadcasts over.
+        mask: Booleans or integers, nonzero where a position counts. Elsewhere the result and its
+            gradients are 0, whatever x holds. Its shape is x's without the channel axes, or x's
+            with 1 on those and on any others that it broadcasts over.
         out: Where to put the result. It may be x.
 
     >>> import numpy as np
@@ -311,7 +312,11 @@ def fixed_batch_norm_double_backward(
     ggresidual: Array | None = None,
     mask: Array | None = None,
 ) -> FixedSecondOrderGradients:
-    """The gradients of `fixed_batch_norm_backward`'s results, given a cotangent for each."""
+    """The gradients of `fixed_batch_norm_backward`'s results, given a cotangent for each.
+
+    `ggx` goes with the gradient of x, `gggamma` with that of gamma, and so on. The other arguments
+    are that call's.
+    """
     named = {
         "x": x, "gamma": gamma, "beta": beta, "mean": mean, "var": var, "eps": eps,
         "residual": residual, "mask": mask, "gy": gy, "ggx": ggx, "ggresidual": ggresidual,

@@ -47,6 +47,22 @@ class BatchNorm:
         dtype: The type of `gamma` and `beta`. The running statistics are at least float32.
         device: Where the arrays are kept: "cpu", "cuda" or one such as "cuda:1".
 
+    Attributes:
+        gamma, beta: They start at 1 and 0. One that is turned off is None, as is its gradient.
+        running_mean, running_var: They start at 0 and 1. With `decay=None`, each channel averages
+            the batches in which it was finite.
+        batches: How many batches those have seen.
+        training: The mode.
+        shape, channel_axis, eps, decay, unbiased, activation: The arguments; `shape` as a tuple.
+
+    A call keeps its arrays, not copies, so do not change them before you have the gradients.
+    Threads may train one layer together, and no batch is lost. They share its last call, so each
+    thread that needs gradients needs the functions.
+
+    On a GPU the layer takes input from any library, and keeps its own arrays as Numba's. Reading or
+    writing its state waits for the whole device. A pickle holds the state, the options and the
+    device, and needs that device to load.
+
     >>> layer = BatchNorm(2)
     >>> y = layer(np.array([[1, 10], [3, 50]], np.float32))
     >>> layer.running_mean
@@ -133,7 +149,7 @@ class BatchNorm:
         return placement.beside(self.running_mean, np.full(self.shape, float(self.batches)))
 
     def backward(self, gy: Array) -> Gradients:
-        """The gradients of `sum(y * gy)` for the last call. A missing parameter's is None."""
+        """The gradients of `sum(y * gy)` for the last call, in the mode of that call."""
         x, residual, mask, stats, _ = call = self._last_call()
         found: Any
         if stats:
@@ -199,11 +215,19 @@ class BatchNorm:
         self.batches, self._counted = 0, None
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """NumPy copies of the parameters and running statistics, the batch count, and a version."""
+        """NumPy copies of the parameters and running statistics, the batch count, and a version.
+
+        This is version 1. It holds no options, such as eps. Bfloat16 is stored as float32. There is
+        one count for all channels, so with `decay=None` a channel that had passed over some batches
+        weighs later ones a little less after loading.
+        """
         return _state.pack(self._on_host(), self.batches)
 
     def load_state_dict(self, d: Mapping[str, Any]) -> None:
-        """Copy in a state of numbn's, PyTorch's or Chainer's: all of it, or on an error nothing."""
+        """Copy in a state of numbn's, PyTorch's or Chainer's: all of it, or on an error nothing.
+
+        The arrays may be of any library and device.
+        """
         arrays, batches = _state.unpack(d, self._on_host())
         self._assign(arrays)
         self.batches, self._counted = batches, None
@@ -213,7 +237,10 @@ class BatchNorm:
         _state.write(file, self.state_dict())
 
     def load(self, file: str | os.PathLike[str] | IO[bytes]) -> Self:
-        """`load_state_dict` from an .npz file."""
+        """`load_state_dict` from an .npz file.
+
+        A file that unpacks to over 96 bytes a channel plus 384 KiB is refused.
+        """
         self.load_state_dict(_state.read(file, self.shape))
         return self
 

@@ -66,6 +66,8 @@ class Stats:
         inv_std: 1 / sqrt(var + eps).
         channel_axis: The axes of x that were kept, as an ascending tuple.
         eps: The eps that was used.
+
+    Its constructor is not public.
     """
 
     __slots__ = ("_count", "_fusion", "_kept", "channel_axis", "eps", "inv_std", "mean", "var")
@@ -108,6 +110,8 @@ class Moments:
         count: The number of values in each channel.
         mean: Their mean.
         var: Their variance, divided by `count`.
+
+    Its constructor is not public.
     """
 
     __slots__ = ("_residual", "count", "mean", "var")

@@ -3,19 +3,20 @@
 import doctest
 import importlib.util
 import re
+import runpy
 
 import pytest
 
 from .processes import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 OPTIONAL = ("flax", "h5py", "jax", "keras", "onnx", "onnxruntime", "torch")
-NEEDS_MORE = re.compile(r"\b(timm|cupy)\b")  # a download, or a GPU
+REFERENCE = runpy.run_path(str(ROOT / "docs" / "reference" / "build.py"))
 
 
 def python_blocks(page):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-    return [block for block in blocks if not NEEDS_MORE.search(block)]
+    return [block for block in blocks if "cupy" not in block]  # those run with the GPU's tests
 
 
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
@@ -34,8 +35,17 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            text = re.sub(r"(.+)\n-+\n", r"## \1\n", target.read_text("utf-8").lower())
+            headings = re.findall(r"^#+ (.*)", text, re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("module", REFERENCE["MODULES"])
+def test_the_reference_is_what_the_docstrings_give(module):
+    if module == "numbn.torch":
+        pytest.importorskip("torch")
+    written = (ROOT / "docs" / "reference" / f"{module}.md").read_text("utf-8")
+    assert written == REFERENCE["page"](module), "run docs/reference/build.py"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,47 @@
-"""PyTorch's batch norm layers on numbn's kernels, and folding of live models."""
+"""PyTorch's batch norm layers on numbn's kernels, and folding of live models.
+
+Where each call runs
+--------------------
+Whatever runs with `torch.nn`'s layer runs with these, and the outputs have its strides.
+
+- **On numbn's kernels:** both orders of gradient, forward mode, `vmap`, `jvp`, `hvp` and their
+  nestings, checkpointing, autocast, dispatch modes, and `torch.compile`, to which the norm is one
+  opaque operator. CUDA tensors need the `cuda` extra.
+- **On PyTorch's operator:** export, TorchScript, tracing, function modes, tensor subclasses, other
+  devices and ROCm, and an empty batch.
+- **On PyTorch's arithmetic:** third derivatives and beyond, forward mode within forward mode, and
+  `is_grads_batched`.
+
+To `torch.fx` a layer is a leaf. Importing this adds the layers to the tables of eager quantization.
+PyTorch 2.13 is tested. For 2.8, the oldest that is allowed, only its source has been checked for
+what numbn calls.
+
+What folds
+----------
+The patterns, reasons and report are those of `numbn.graph`, without partial folds.
+
+- **Layers:** `Conv1d` to `3d` with any padding mode, `ConvTranspose1d` to `3d`, `Linear`.
+- **Norms:** PyTorch's, numbn's, their subclasses, and frozen ones. For `fold`, also `F.batch_norm`
+  and `+ - * /` with a constant.
+- **Concats and sums:** `cat`, `+`, `-`.
+- **Pools, resizes and pads:** average and max pools, adaptive too; `mean`, `sum`, `amax`;
+  `interpolate`, `Upsample`; `pad` and its modules.
+- **Transparent:** `Identity`, dropout in evaluation mode, `flatten`, `unflatten`, `view(_as)`,
+  `reshape(_as)`, `squeeze`, `unsqueeze`, `permute`, `transpose`, `contiguous`, `clone`.
+
+Other inputs must have the example's ranks, and a reshape must put the channels where it did for the
+example. So `Linear` then `BatchNorm1d` folds for 2-D inputs only. A norm also stays if:
+
+- It is in training mode, or has `track_running_stats=False`.
+- It or its layer has hooks or a parametrization, or is compiled. Pruning works by hooks.
+- A tensor changes in place between it and the next layer, or a parameter changes as the model runs.
+- With `fold`: a module around it has hooks or cannot be traced. The copy calls that one as it is.
+- With `fold_in_place` and `plan`:
+  - The example did not reach it, or its own `forward` cannot be traced.
+  - It or its layer is called several times, and the calls do not fold alike.
+  - One of their tensors is tied, or read by something else.
+  - The model or a hook keeps a value on the way, as in `self.features = y`.
+"""
 
 from .._common import require
 

@@ -43,6 +43,23 @@ def convert(
             tensors. The model computes what it did before, whatever changes later.
         sync: Whether the norms become `SyncBatchNorm`. One that is synchronized stays so.
         process_group: The processes to synchronize with; by default, all.
+
+    A fused norm returns a placeholder, which hands the fused result to the predicted reader and
+    turns into the ordinary output for any other. So a flag that changes the path costs only time.
+
+    - A norm returns its ordinary output where a hook would see it, where the activation has been
+      swapped, and where it is called apart from the module that holds its activation. Call that
+      module, not its `forward`.
+    - Nothing is fused under `torch.func`, `torch.compile`, non-reentrant checkpointing, other
+      saved-tensor hooks or inference mode, or in a synchronized norm in training. The norms still
+      run on numbn's kernels there.
+    - Left unfused are a reshape between the norm and its activation, a sum of three terms, and
+      `other += norm(x)`.
+    - A `forward` that changes globals or its closure does so during `convert` too.
+    - Three programs get an error where `torch.nn` has none. One takes a path that was not
+      predicted, and on it changes a norm's input or residual in place before it reads the norm's
+      output. One sends the output, on such a path, into `torch.compile(fullgraph=True)`. One
+      changes a fused norm's bias alone between forward and backward.
     """
     check_model(model)
     if process_group is not None and not sync:

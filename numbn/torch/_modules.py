@@ -146,15 +146,24 @@ def _normalize_together(
 
 
 class BatchNorm1d(Norm, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` on numbn's kernels. It also takes `activation=`."""
+    """`torch.nn.BatchNorm1d` on numbn's kernels, with its arguments and its state dict.
+
+    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`.
+    """
 
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d` on numbn's kernels. It also takes `activation=`."""
+    """`torch.nn.BatchNorm2d` on numbn's kernels, with its arguments and its state dict.
+
+    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`.
+    """
 
 
 class BatchNorm3d(Norm, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` on numbn's kernels. It also takes `activation=`."""
+    """`torch.nn.BatchNorm3d` on numbn's kernels, with its arguments and its state dict.
+
+    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`.
+    """
 
 
 class SyncBatchNorm(Norm):
@@ -162,6 +171,16 @@ class SyncBatchNorm(Norm):
 
     It takes the arguments of `torch.nn.SyncBatchNorm`, and `activation=`. It is no subclass of
     that, since DistributedDataParallel refuses those on the CPU.
+
+    - The group is gloo's for the CPU and NCCL's for CUDA; only gloo has been tested. Other devices
+      raise `NotImplementedError`, and so does a third derivative.
+    - Each pass takes a collective, so every process must run the same passes. Under `torch.compile`
+      that breaks the graph.
+    - Shards may differ in size, and may be empty. If a process dies, the others raise within the
+      group's timeout.
+    - The gradients of the weight and bias are each process's own share, which
+      DistributedDataParallel averages.
+    - A lazy norm takes this class at its first call, which is not synchronized.
     """
 
     _is_synchronized = True

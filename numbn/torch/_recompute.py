@@ -104,6 +104,8 @@ def recompute() -> Iterator[None]:
     These are saved-tensor hooks, so they replace any around them, and `torch.func.grad` refuses
     to run inside.
 
+    An output with a residual is still held. The running statistics move once.
+
     >>> import numbn.torch
     >>> norm, head = numbn.torch.BatchNorm1d(8, activation="silu"), torch.nn.Linear(8, 1)
     >>> with recompute():

@@ -5,6 +5,8 @@ import re
 import shlex
 from pathlib import Path
 
+from numbn import fold
+
 from ..folding.checkpoints.models import save, state
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plans.md").read_text("utf-8")
@@ -33,4 +35,4 @@ def test_the_plan_folds(numbn):
     report = json.loads(numbn("fold model.npz --plan plan.json --dry-run --json").out)
     assert [pair["eps"] for pair in report["folded"]] == [1e-3, 1e-5, 1e-3]
     fields = [*report.keys() - {"version"}, *report["folded"][0]]
-    assert all(f"`{field}`" in MANUAL.partition("## The report")[2] for field in fields)
+    assert all(re.search(rf"`{field}`|  {field}:", fold.Report.__doc__) for field in fields)

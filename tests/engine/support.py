@@ -90,7 +90,7 @@ def assert_close(actual, expected, name="", data=None, at_least=0.0):
 
 
 def assert_results_close(device, case, actual, expected):
-    """Compare results by name, within the bounds that docs/api.md and docs/cuda.md state."""
+    """Compare results by name, within the bounds that the docstring of `numbn` states."""
     in_float32 = device.layer_device == "cuda" and case["x"].itemsize < 8
     for name, wanted in expected.items():
         is_sum = name.split("/")[-1].startswith(("ggamma", "gbeta", "gmean", "gvar"))

@@ -83,6 +83,9 @@ def recalibrate(model: Model, batches: Iterable[Mapping[str, ArrayLike]]) -> Mod
     Each batch maps input names to arrays. The training graph runs over them once, on onnxruntime.
     A norm gets the mean and the biased variance of all that it saw, whatever the batches' sizes.
     Norms that read the same mean and variance share one estimate.
+
+    Shuffle the data, and use batches like those in training: each norm sees inputs that the norms
+    before it have normalized by the batch.
     """
     adapter = _adapter(model)
     if not hasattr(adapter, "recalibrate"):

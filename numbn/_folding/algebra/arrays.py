@@ -104,6 +104,8 @@ def scale_into_next(
     `layer(min(activation(x + shift), cap))` with the old bias. "relu6" has become "relu" there,
     with a cap of 6/scale; for "relu" and None the cap is None. Shift and cap have the norm's shape
     and the weight's type. `flatten` is as in `into_next`.
+
+    No scale may be zero, and with an activation all must be positive.
     """
     if activation not in _ACTIVATIONS:
         raise FoldError(f"activation must be None, 'relu' or 'relu6', got {activation!r}")

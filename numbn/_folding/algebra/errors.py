@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class FoldError(ValueError):
-    """A fold was refused. The message says why."""
+    """A `ValueError` for a fold that was refused. The message says why."""
 
 
 class ShiftError(FoldError):

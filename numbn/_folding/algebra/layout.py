@@ -37,6 +37,8 @@ class Layout:
     one group of `o`. A depthwise layer has one group per input channel, and need not state that.
     If an affine weight has more than two axes, `o` stands for all but one of them.
 
+    The norm may cover all of those axes or some. A depthwise layer's output channel is `i·M + m`.
+
     >>> Layout.of("pytorch", "deconv", groups=2)
     Layout(kind='deconv', axes='io...', groups=2)
     """
@@ -61,7 +63,20 @@ class Layout:
 
     @classmethod
     def of(cls, framework: str, kind: str, *, groups: int = 1) -> Self:
-        """Return the layout that `framework` uses for layers of `kind`."""
+        """Return the layout that `framework` uses for layers of `kind`.
+
+        | framework | conv | deconv | depthwise | affine |
+        |---|---|---|---|---|
+        | pytorch | `oi...` | `io...` | `oi...` | `oi` |
+        | onnx | `oi...` | `io...` | `oi...` | `io` |
+        | chainer | `oi...` | `io...` | `mi...` | `oi` |
+        | nnabla | `oi...` | `io...` | `o...` | `io` |
+        | keras, tensorflow | `...io` | `...oi` | `...im` | `io` |
+        | flax | `...io` | `...io` | `...io` | `io` |
+
+        State any other yourself. ONNX's Gemm with `transB` has `oi`. With channels last, nnabla's
+        conv has `o...i` and its deconv `i...o`.
+        """
         if framework not in _AXES:
             raise FoldError(f"unknown framework {framework!r}: choose from {', '.join(_AXES)}")
         _check_kind(kind)

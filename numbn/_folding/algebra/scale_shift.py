@@ -36,7 +36,11 @@ class ScaleShift:
         *,
         eps: float,
     ) -> Self:
-        """Return the map that a batch norm applies at inference. Gamma and beta may be None."""
+        """Return the map that a batch norm applies at inference. Gamma and beta may be None.
+
+        For statistics with eps already inside, such as Blocks' `population_stdev`, pass
+        `var=stdev**2` and `eps=0`.
+        """
         if not 0 <= eps < np.inf:
             raise FoldError(f"eps must be finite and not negative, got {eps}")
         gamma, beta, mean, var = _per_channel(

@@ -25,6 +25,42 @@ def file(
     `plan` and `keep_norms` are as in `weights`. With None for `output`, everything is computed and
     nothing is written. An existing output is replaced only with `force`, and never in part.
     For a sharded model, `source` and `output` are indices, and the shards go beside `output`.
+
+    What is not folded stays unchanged. The output gets a record, which is the report, and a file
+    with one is not folded again. The formats are:
+
+    - `.safetensors`, without 4-bit or 6-bit types. The record is the metadata entry `numbn`.
+    - `.json`, an index of safetensors shards that are all in its folder. The new shards are named
+      after `output`, whose metadata has the record. One shard of several is refused, and only
+      safetensors fold as a set. A shard is known by its name or by an index beside it, so do not
+      rename one.
+    - `.npz`, without pickled objects or bfloat16, whose type NumPy does not store. The record is in
+      the comments of the zip's members.
+    - `.h5`, `.hdf5` (extra `h5`): weights of nnabla, Chainer and Keras 3, without links or data in
+      other files. A changed dataset loses a filter or type that might round it. The record is the
+      root attribute `numbn`. HDF5 has no checksums by default, and its C library can crash on a
+      file whose inner structure is corrupt. No output is written then.
+    - `.pt`, `.pth`, `.bin`, `.ckpt`, `.tar` (extra `torch`): read with `weights_only=True`, and not
+      TorchScript. Tensors are saved on the CPU. The record is the attribute `numbn` of the outer
+      dict, which becomes an `OrderedDict`.
+    - `.msgpack` (extra `flax`). It has no record, which Flax would take for a variable.
+
+    A fold that would change a tied weight is refused. Ties are seen as shared storage in PyTorch
+    files, links in HDF5, and the metadata that `safetensors.torch.save_model` writes. A tie that
+    was saved as two copies cannot be seen.
+
+    Keras finds weights by each layer's class and position, so the norms that stay are renumbered.
+    Where a subclassed model's file does not show how, use `keep_norms`. In a model with branches,
+    put a `keras.layers.Identity()` where each folded norm was, so that the other layers keep their
+    order. Load before compiling, as the file's optimizer state is that of the original model. End
+    the output's name in `.weights.h5`, or Keras reads it as another format.
+
+    An input is never overwritten, and a replaced file keeps its mode. An output is drafted in a
+    hidden folder `.numbn-*` beside its place, which can be deleted after SIGKILL. A kill or a full
+    disk leaves the old output whole or the new one, and what replaces an old one is flushed to the
+    disk first. Replacing an output of several files needs room for a second copy of the new one.
+    A stop midway can leave that under names like `numbn-*.safetensors`: run the command again
+    before you delete those.
     """
     return fold_file(
         source, output, plan, keep_norms=keep_norms, force=force, progress=lambda _: None

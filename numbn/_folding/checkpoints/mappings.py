@@ -42,6 +42,10 @@ def weights(
     and a mapping that the fold leaves empty goes. A plan names its layers by their keys, joined by
     slashes.
 
+    A kept norm gets γ = 1, mean = 0, var = 1 − eps and β = 0. If its layer has no bias, the shift
+    stays in β, or in the mean if there is no β. Flax's variables may be frozen, partitioned or an
+    nnx `State`. Flax numbers unnamed modules, so if some norms stay, give them their old names.
+
     >>> state = {"fc.weight": [[3.0]], "bn.running_mean": [1.0], "bn.running_var": [4.0]}
     >>> plan = {"version": 1, "pairs": [{"layer": "fc", "norm": "bn", "eps": 0}]}
     >>> weights(state, plan)[0]

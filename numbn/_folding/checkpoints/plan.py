@@ -32,7 +32,7 @@ _MAX_STARS = 4  # matching a name takes time that grows with this power of its l
 
 @dataclass(frozen=True)
 class Pair:
-    """One entry of a plan. docs/plans.md explains the fields."""
+    """One entry of a plan. `numbn.fold` explains the fields."""
 
     title: str  # how messages refer to it
     layer: str

@@ -25,7 +25,17 @@ class FoldedPair:
 
 @dataclass(frozen=True)
 class Report:
-    """What was folded, and the reason for each norm that was `kept`, by its name."""
+    """What was folded, and the reason for each norm that was `kept`, by its name.
+
+    `--json` prints it with `"version": 1`.
+
+    Attributes:
+        framework: Whose names and layouts were used.
+        keep_norms: Whether that was asked for.
+        folded: Each pair's `layer` and `norm` by their full names, and its `kind`, `axes`,
+            `groups`, `direction`, `eps`, `bias_added` and `norm_removed`.
+        kept: A mapping from each other norm to the reason.
+    """
 
     framework: str
     keep_norms: bool

@@ -40,6 +40,17 @@ def suggest(
     "unsure", and the other norms under "unpaired". `missing` is "gamma" or "beta", whichever the
     Keras norms with three arrays lack. A mapping may be nested, as in `weights`. Of a file, only
     names and shapes are used. This is `numbn plan`.
+
+    It pairs names like `conv2` and `bn2`, `conv_dw_3` and `conv_dw_3_bn`, `features.3` and
+    `features.4`, and in timm's blocks `conv_dw` and `bn2`. Files often sort keys, so their order is
+    ignored. Linen numbers modules as they are made, not as they are called.
+
+    - "pairs" has the guesses where, in blocks so named, some norm fits its layer's outputs and not
+      its inputs.
+    - "unsure" gives each doubt in a "note". A pre-activation net of one width fits the names too.
+      Keras and Flax number each class apart, so one conv without a norm puts the rest out of step.
+      A square weight fits a conv and a deconv alike.
+    - "unpaired" has all the norms of a naming rule, if one of its guesses fails on its widths.
     """
     settings = checked_settings(eps=eps, framework=framework, missing=missing)
     framework, missing = settings.get("framework"), settings.get("missing")

@@ -62,6 +62,8 @@ def fold_in_place(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     fails on the example, or runs differently without its norms, `numbn.fold.FoldError` is raised
     and the model is as it was.
 
+    The folded model can be copied, pickled, scripted, compiled and exported.
+
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
     >>> print(fold_in_place(model, torch.zeros(1, 3, 8, 8)))
     exact on the paths that the example took

@@ -1,4 +1,15 @@
-"""The simulator and the driver are chosen before Numba is imported, so each needs a process."""
+"""The simulator and the driver are chosen before Numba is imported, so each needs a process.
+
+`NUMBA_ENABLE_CUDASIM=1 pytest tests/engine --ignore tests/engine/cpu` checks the kernels' results,
+from their own source. Warps are 4 threads there and blocks 8, except in one test.
+
+`python -m tests.engine.cuda.driver` takes pytest's options, and runs numba-cuda itself on a
+stand-in for the driver, built with gcc. It checks each launch's grid, stream and arguments, and
+that every pointer stays in a live allocation of its device. The code must have no spills, 128-bit
+accesses, no float64 in the loops of narrower types, and no thread that leaves before a barrier.
+`-m huge` adds rarer variants, and more of them for sm_75, sm_80 and the newest target. PyTorch's
+and CuPy's own CUDA code takes no part: those tests use CPU tensors, and a model of CuPy.
+"""
 
 import os
 import subprocess
