@@ -18,13 +18,13 @@ L2, L3 = _size(2, 1 << 20), _size(3, 32 << 20)
 
 # A core of a Xeon gets little more from its L3 than from memory. From Ice Lake on, it even writes
 # past the cache faster than into the L3. Only AMD has SSE4a.
-_HAS_FAR_L3 = cpu_has("avx512bw") and not cpu_has("sse4a")
-_STREAMS_FAST = _HAS_FAR_L3 and cpu_has("avx512vbmi2")
+HAS_FAR_L3 = cpu_has("avx512bw") and not cpu_has("sse4a")
+_STREAMS_FAST = HAS_FAR_L3 and cpu_has("avx512vbmi2")
 
 
 def for_a_group() -> int:
     """The bytes that a thread can read, and then read again at little cost."""
-    return (L2 if _HAS_FAR_L3 else L3) // 3
+    return (L2 if HAS_FAR_L3 else L3) // 3
 
 
 def for_a_call(threads: int, has_short_rows: bool) -> int:

@@ -96,7 +96,8 @@ def choose(work: Work, threads: int) -> Tiling:
     group_size = min(max(RUN // max(inner, 1), 1), channels)
     if reduces:
         chunks = _chunks(outer * inner, group_size)
-        group_size = _fitted(work, group_size)
+        if planar or caches.HAS_FAR_L3:  # a near L3 does not make up for cutting interleaved rows
+            group_size = _fitted(work, group_size)
     else:  # no bits depend on chunks, so each thread streams one stretch of memory
         chunks = threads if outer >= 2 * threads or channels < 8 * threads else 1
         group_size = min(RUN, channels) if planar else group_size

@@ -40,6 +40,7 @@ def test_the_size_of_the_cache_changes_the_groups_and_no_bits(monkeypatch, rng, 
     for nbytes in (250_000, 1 << 30):
         monkeypatch.setattr("numbn._engine.plan._plans", {})
         monkeypatch.setattr(caches, "for_a_group", lambda nbytes=nbytes: nbytes)
+        monkeypatch.setattr(caches, "HAS_FAR_L3", True)
         found.append({name: each.tobytes() for name, each in run_all(Cpu(), case).items()})
     assert found[0] == found[1]
     assert groups[250_000] > groups[1 << 30]
