@@ -155,8 +155,7 @@ _first_order_in_graph = torch.compiler.allow_in_graph(_first_order)
 _first_order_outside = torch.compiler.disable(lambda *arguments: _first_order(*arguments))
 
 
-def _leaf_gradients(ctx: Any, gy: Maybe) -> Maybes:
-    call = ctx.call
+def leaf_gradients(ctx: Any, call: Call, gy: Maybe) -> Maybes:
     if gy is None:
         return _NO_LEAVES
     if torch.compiler.is_dynamo_compiling():  # compiled autograd
@@ -183,7 +182,7 @@ class Normalize(_Pass):
 
     @staticmethod
     def backward(ctx: Any, gy: Maybe, _: None) -> Maybes:
-        return _wanted(ctx, _leaf_gradients(ctx, gy))
+        return _wanted(ctx, leaf_gradients(ctx, ctx.call, gy))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Maybe) -> Maybes:
@@ -221,7 +220,7 @@ class Eager(torch.autograd.Function):
         is_plain = is_last and type(gy) in PLAIN and not is_legacy_batchedtensor(gy) and is_eager()
         if is_plain and (call.activation or not call.has_residual):
             return _wanted(ctx, _passes.backward(call, gy, *ctx.saved_tensors), 2)
-        return _wanted(ctx, _leaf_gradients(ctx, gy), 2)
+        return _wanted(ctx, leaf_gradients(ctx, call, gy), 2)
 
 
 record = bare_apply(Eager)

@@ -270,6 +270,31 @@ def test_a_use(name, mode):
     assert_close(USES[name](ours, batch()), expected, rtol=1e-9, atol=1e-9)
 
 
+class Block(Net):
+    def __init__(self, activation, adds, keeps):
+        super().__init__()
+        self.activation, self.adds, self.keeps = activation, adds, keeps
+
+    def forward(self, x):
+        h = self.conv(x)
+        z = self.bn(h)
+        y = self.activation(z + h if self.adds else z)
+        return self.last(y + z.sin() if self.keeps else y)
+
+
+@pytest.mark.parametrize(
+    ("activation", "adds", "keeps"),
+    [(nn.ReLU(inplace=True), True, False), (nn.SiLU(), True, True), (nn.ReLU(), False, True)],
+)
+def test_compiled_autograd_through_a_fused_block(activation, adds, keeps):
+    stock = Block(activation, adds, keeps=False).double()
+    ours = nbt.convert(copy.deepcopy(stock), fuse=True)
+    assert nbt.report(ours)[0].activation
+    ours.keeps = stock.keeps = keeps  # a second reader that was not predicted
+    expected = compiled_autograd(stock, batch())
+    assert_close(compiled_autograd(ours, batch()), expected, rtol=1e-9, atol=1e-9)
+
+
 def events_of(use, model):
     with torch.profiler.profile() as profile:
         use(model, batch())

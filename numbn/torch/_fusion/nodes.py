@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import Eager, bare_apply, gradient, saved_by, shown_as
+from .._autograd import Eager, bare_apply, leaf_gradients, shown_as
 from .._calls import LEAVES, Call, Maybe, Maybes
+
+_RESIDUAL = LEAVES.index("residual")
 
 
 class Witness:
@@ -34,14 +36,20 @@ class _Activate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gy: Maybe) -> Maybes:
-        if gy is None or not ctx.witness.could_notice():
+        is_compiled = torch.compiler.is_dynamo_compiling()
+        if gy is None or not (is_compiled or ctx.witness.could_notice()):
             return Eager.backward(ctx, gy)
         # The gradient of z is that of a residual, even of an absent one.
         call = ctx.call._replace(has_residual=True)
         if call.saves_y and not ctx.call.saves_y:
             call = call._replace(activation="leaky_relu", slope=0.0)
-        of_z = gradient(call, gy, *saved_by(ctx))[LEAVES.index("residual")]
-        return *[None] * (len(ctx.needs_input_grad) - 1), of_z
+        of_z = leaf_gradients(ctx, call, gy)[_RESIDUAL]
+        others: list[Maybe] = [None] * (len(ctx.needs_input_grad) - 1)
+        if is_compiled:  # compiled autograd adds up every gradient that it needs, even a None
+            for place, like in enumerate((*ctx.saved_tensors[:_RESIDUAL], gy), 2):
+                if ctx.needs_input_grad[place]:
+                    others[place] = torch.zeros_like(like)
+        return *others, of_z
 
 
 def activate(witness: Witness, pending: Tensor, call: Call, make: Any, *tensors: Maybe) -> Tensor:
