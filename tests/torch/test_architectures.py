@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
@@ -79,7 +80,8 @@ def logits(model, x):
 
 def outcome(model, x):
     leaves = [x, *model.parameters()]
-    y = logits(model, x)
+    with sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
+        y = logits(model, x)
     options = {"materialize_grads": True}
     first = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True, **options)
     second = torch.autograd.grad(first[0].square().sum(), leaves, **options)
