@@ -153,6 +153,7 @@ def test_an_empty_batch_changes_nothing(device, rng, shape):
     for name, result in results.items():
         assert result.shape in (shape, shape[1:2]), name
         assert not result.any(), name
+    assert not np.signbit(results["train/gbeta"]).any()  # an empty sum is +0
 
 
 @pytest.mark.parametrize(("scale", "kept_in"), [(1e3, np.float16), (1e25, np.float32)])

@@ -39,9 +39,6 @@ class Sweep(NamedTuple):
     width: int = 0  # the positions that it takes of each
 
 
-# The loops are unrolled for this depth, and leave early for less. The prefetcher follows each load
-# instruction's stride, so one load that served all the rows would be up to twice as slow.
-DEEPEST = 4
 SWEEPS = 3  # for each chunk: the bulk, the rows left over, and a last short one
 
 
@@ -76,6 +73,7 @@ def sweeps_of(tiling: Tiling, chunk: Chunk, depth: int) -> tuple[Sweep, Sweep, S
         rest = Sweep(top, left + depth * part, 1, 1, 0, 0, width - depth * part)
         return Sweep(top, left, 1, depth, 0, part, part), Sweep(), rest
 
+    depth = max(min(depth, rows), 1)
     stretch = rows // depth
     stretch = _staggered(stretch) if stretch > 16 else stretch
     done = stretch * depth

@@ -7,11 +7,12 @@ all fit in registers, so each vector of them is fetched once for the rows that a
 
 from typing import NamedTuple
 
-from .chunks import DEEPEST, SWEEPS
+from .chunks import SWEEPS
 from .records import Gathering, Mapping, Pointer, Reducing, Table
 from .steps import ENOUGH, GO_ON, Place, enter, run
 from .streams import (
     can_store,
+    deepest,
     finish,
     load,
     load_some,
@@ -22,7 +23,7 @@ from .streams import (
     valid,
 )
 from .tables import fetch, get, keep, put, zeros
-from .vectors import LANES, accumulate, between, broadcast, only, plus, widen
+from .vectors import LANES, accumulate, blend, broadcast, only, plus, widen
 
 
 def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
@@ -37,7 +38,7 @@ def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
             top, column, left = moved(streams, row + turn, 0), 0, channels * width
             while left >= LANES:
                 own, total = fetch(gauges, column), fetch(sums, column)
-                for taken in range(DEEPEST):
+                for taken in range(deepest(streams)):
                     here = moved(top, taken * down, 0)
                     found = run(terms, widen(run(prepare, load(here, column), own, settings)))
                     total = accumulate(total, found, valid(here, column))
@@ -49,10 +50,9 @@ def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
                 here, own, total = top, fetch(gauges, column), fetch(sums, column)
                 for _ in range(depth):
                     values = run(prepare, load_some(here, column, left), own, settings)
-                    inside = between(valid(here, column), 0, left)
-                    total = accumulate(total, run(terms, widen(values)), inside)
+                    total = accumulate(total, run(terms, widen(values)), valid(here, column))
                     here = moved(here, down, 0)
-                keep(sums, column, total)
+                keep(sums, column, blend(left, total, fetch(sums, column)))
     return GO_ON
 
 
@@ -110,7 +110,7 @@ def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
             top, column, left = moved(streams, row + turn, 0), 0, channels * width
             while left >= LANES:
                 own = fetch(coefficients, column)
-                for taken in range(DEEPEST):
+                for taken in range(deepest(streams)):
                     here = moved(top, taken * down, 0)
                     found = run(function, load(here, column), own, settings)
                     store(here, column, only(found, valid(here, column)))

@@ -4,11 +4,12 @@ Both take a group of channels along a few rows, so that short rows still make lo
 Masked loads and stores can be slow, so only the ends of such a run have them.
 """
 
-from .chunks import DEEPEST, SWEEPS
+from .chunks import SWEEPS
 from .records import Gathering, Mapping, Pointer, Reducing
 from .steps import ENOUGH, GO_ON, Place, enter, run
 from .streams import (
     can_store,
+    deepest,
     finish,
     load,
     load_some,
@@ -19,7 +20,7 @@ from .streams import (
     valid,
     valid_around,
 )
-from .tables import fetch, get, keep, put, zeros
+from .tables import fetch, get, keep, negative_zeros, put, zeros
 from .vectors import LANES, accumulate, across, between, blend, broadcast, only, plus, widen
 
 
@@ -40,23 +41,27 @@ def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
             top = moved(streams, row + turn, position)
             for channel in range(channels):
                 own, start, at = broadcast(get(gauges, channel)), channel * inner, 0
-                total, other = fetch(sums, channel * LANES), zeros(sums)
+                total = fetch(sums, channel * LANES)
                 while at < whole:
-                    for taken in range(DEEPEST):
+                    part = negative_zeros(sums)  # summed apart, to hide the additions' latency
+                    if len(total) > 2:  # but two sets of so many would spill from the registers
+                        part, total = total, part
+                    for taken in range(deepest(streams)):
                         here = moved(top, taken * down, taken * along)
                         values = run(prepare, load(here, start + at), own, settings)
-                        total = accumulate(total, run(terms, widen(values)), valid(here, at))
-                        if len(total) <= 2:  # so few sums need two sets to hide their latency
-                            total, other = other, total
+                        part = accumulate(part, run(terms, widen(values)), valid(here, at))
                         if taken + 1 == depth:
                             break
-                    at += LANES
-                for taken in range(depth if whole < width else 0):
-                    here = moved(top, taken * down, taken * along)
-                    values = run(prepare, load_some(here, start + last, width), own, settings)
-                    new = between(valid_around(here, last, width), whole - last, width - last)
-                    total = accumulate(total, run(terms, widen(values)), new)
-                keep(sums, channel * LANES, plus(total, other))
+                    total, at = plus(total, part), at + LANES
+                if whole < width:
+                    part = negative_zeros(sums)
+                    for taken in range(depth):
+                        here = moved(top, taken * down, taken * along)
+                        values = run(prepare, load_some(here, start + last, width), own, settings)
+                        lanes = valid_around(here, last, width)
+                        part = accumulate(part, run(terms, widen(values)), lanes)
+                    total = accumulate(total, part, between(whole - last, width - last))
+                keep(sums, channel * LANES, total)
     return GO_ON
 
 
@@ -83,13 +88,14 @@ def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
             top, at = moved(streams, row + turn, position), 0
             for channel in range(channels):
                 own, start = broadcast(get(coefficients, channel)), channel * inner
-                head = min(until_aligned(top, start + at), width - at)
+                head = until_aligned(top, start + at)
                 if head:  # only uncached outputs, one row at a time
+                    head = min(head, width - at)
                     found = run(function, load_some(top, start + at, head), own, settings)
                     store_some(top, start + at, only(found, valid_around(top, at, width)), head)
                     at += head
                 while at + LANES <= width:
-                    for taken in range(DEEPEST):
+                    for taken in range(deepest(streams)):
                         here = moved(top, taken * down, taken * along)
                         found = run(function, load(here, start + at), own, settings)
                         store(here, start + at, only(found, valid(here, at)))
@@ -100,11 +106,13 @@ def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
                     shares = channel < joined
                     count = LANES if shares else width - at
                     both = blend(width - at, own, broadcast(get(coefficients, channel + shares)))
-                    for taken in range(depth):
+                    for taken in range(deepest(streams)):
                         here = moved(top, taken * down, taken * along)
                         found = run(function, load_some(here, start + at, count), both, settings)
                         kept = only(found, valid_around(here, at, width))
                         store_some(here, start + at, kept, count)
+                        if taken + 1 == depth:
+                            break
                     at += count
                 at -= width
     finish(streams)

@@ -8,14 +8,15 @@ import numpy as np
 from ..maths import Names, Stage, reals
 from ..work import MOST_SETTINGS, Work
 from . import channels, interleaved, masks, planar, steps
-from .chunks import DEEPEST, Census, Chunk, Sweep, census_of, chunks_of, sweeps_of
+from .chunks import Census, Chunk, Sweep, census_of, chunks_of, sweeps_of
 from .records import Gathering, Mapping, Reducing
 from .steps import ANYWHERE, CALL, SCRATCH, TABLES, Field, Member, Spot, Step, step
 from .streams import Cursor, Stream, streams
 from .tables import parameters, table, table_bytes
 from .tiling import CACHE_LINE, MASK_BITS, Tiling
 
-_STREAMS = 10  # of rows that a loop takes together. Many more evict each other from L1
+_DEEPEST = 4  # the most rows that a loop takes together
+_STREAMS = 10  # of those rows, in all its inputs. Many more evict each other from L1
 
 _DOUBLE = reals.DOUBLE.name
 
@@ -78,15 +79,16 @@ class Stages:
         sums = self._table(SCRATCH, _DOUBLE, len(terms.gives), tiles.columns)
         nothing = self._table(SCRATCH, _DOUBLE, 0)
 
+        depth = min(_STREAMS // len(prepare.values), _DEEPEST)
         reducing = Reducing(
             steps.routine(prepare.routine),
             steps.routine(terms),
-            self._streams(prepare.values, ()),
+            self._streams(prepare.values, (), depth),
             by_column,
             self._settings(prepare, self._working),
             sums,
             tiles.spread,
-            self._sweeps(_STREAMS // len(prepare.values)),
+            self._sweeps(depth),
             work.inner,
         )
         totals = self._table(SCRATCH, _DOUBLE, len(terms.gives))
@@ -127,7 +129,7 @@ class Stages:
         def applying(is_uncached: bool, depth: int) -> Step:
             mapping = Mapping(
                 steps.routine(stage.routine),
-                self._streams(stage.values, outputs, is_uncached),
+                self._streams(stage.values, outputs, depth, is_uncached),
                 by_column,
                 self._settings(stage, self._working),
                 self._sweeps(depth),
@@ -170,11 +172,13 @@ class Stages:
         )
         return Cursor(self._work.inner, Stream(0, 0), 0, read, written)
 
-    def _streams(self, inputs: Names, outputs: Names, is_uncached: bool = False) -> Member:
+    def _streams(
+        self, inputs: Names, outputs: Names, depth: int, is_uncached: bool = False
+    ) -> Member:
         work, cursor = self._work, self._cursor(inputs, outputs, self._tiles.repeats)
         present = [name in work.operands for name in inputs]
         cursor = cursor._replace(mask=self._flags, bits=self._bits)
-        return streams(work.element, present, cursor, self._mask, is_uncached)
+        return streams(work.element, present, cursor, self._mask, depth, is_uncached)
 
     def _parameters(self, names: Names) -> Member:
         work = self._work
@@ -187,7 +191,7 @@ class Stages:
         return steps.settings(working, [self._work.settings.index(name) for name in stage.settings])
 
     def _sweeps(self, depth: int) -> Field:
-        sweeps = [sweeps_of(self._tiles, chunk, min(depth, DEEPEST)) for chunk in self._chunks]
+        sweeps = [sweeps_of(self._tiles, chunk, depth) for chunk in self._chunks]
         return self._per_chunk(Sweep, sweeps)
 
     def _per_chunk(self, record: Any, rows: Sequence[Any]) -> Field:

@@ -49,16 +49,20 @@ class Streams(Kind):
     """
 
     def __init__(
-        self, element: str, present: tuple[bool, ...], outputs: int, mask: str, is_uncached: bool
+        self,
+        element: str,
+        present: tuple[bool, ...],
+        outputs: int,
+        mask: str,
+        depth: int,
+        is_uncached: bool,
     ) -> None:
-        self.element, self.present, self.mask, self.is_uncached = (
-            element,
-            present,
-            mask,
-            is_uncached,
-        )
+        self.element, self.present, self.mask = element, present, mask
+        self.depth, self.is_uncached = depth, is_uncached
         self.words = 4 + 2 * (sum(present) + outputs)
-        super().__init__(f"Streams({element}, {present}, {outputs}, {mask}, {is_uncached})")
+        super().__init__(
+            f"Streams({element}, {present}, {outputs}, {mask}, {depth}, {is_uncached})"
+        )
 
     @property
     def alignment(self) -> int:
@@ -115,11 +119,26 @@ class Streams(Kind):
 
 
 def streams(
-    element: str, present: Sequence[bool], cursor: Cursor, mask: str = "", is_uncached: bool = False
+    element: str,
+    present: Sequence[bool],
+    cursor: Cursor,
+    mask: str = "",
+    depth: int = 1,
+    is_uncached: bool = False,
 ) -> Member:
     """`mask` is "bytes", "bits", or empty if there is none."""
-    form = element, tuple(present), len(cursor.outputs), mask, is_uncached
+    form = element, tuple(present), len(cursor.outputs), mask, depth, is_uncached
     return Member(kind(Streams, *form), cursor.words())
+
+
+@intrinsic
+def deepest(typing: Any, streams: Streams) -> Any:
+    """The most rows that a sweep takes together, as a constant.
+
+    The loops are unrolled for that many, and leave early for fewer. The prefetcher follows each
+    load instruction's stride, so one load that served all the rows would be up to twice as slow.
+    """
+    return emitted(types.intp, [streams], lambda *_: WORD(streams.depth))
 
 
 @intrinsic

@@ -100,6 +100,13 @@ def zeros(typing: Any, table: Table) -> Any:
 
 
 @intrinsic
+def negative_zeros(typing: Any, table: Table) -> Any:
+    """The start of a partial sum. Adding to −0 changes no number, so LLVM leaves that out."""
+    vector = constant(lanes_of(ELEMENTS[table.working].working), -0.0)
+    return emitted(table.vectors, [table], lambda *_: [vector] * table.size)
+
+
+@intrinsic
 def of_chunk(typing: Any, table: Table, further: Any) -> Any:
     """The table of a later chunk."""
 

@@ -66,14 +66,13 @@ def lanes_below(builder: Builder, count: Value) -> Value:
 
 
 @intrinsic
-def between(typing: Any, lanes: Any, start: Any, stop: Any) -> Any:
-    """Those of the `lanes` whose numbers are in `range(start, stop)`."""
+def between(typing: Any, start: Any, stop: Any) -> Any:
+    """The lanes whose numbers are in `range(start, stop)`."""
 
-    def emit(builder: Builder, lanes: Value, start: Value, stop: Value) -> Value:
-        inside = builder.xor(lanes_below(builder, start), lanes_below(builder, stop))
-        return builder.and_(lanes, inside)
+    def emit(builder: Builder, start: Value, stop: Value) -> Value:
+        return builder.xor(lanes_below(builder, start), lanes_below(builder, stop))
 
-    return emitted(lanes, [lanes, types.intp, types.intp], emit)
+    return emitted(LANE_FLAGS, [types.intp, types.intp], emit)
 
 
 @intrinsic
