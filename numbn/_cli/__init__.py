@@ -9,6 +9,9 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+import numbn
 
 from ..fold import FoldError
 from . import fold, plan, recalibrate
@@ -32,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
-        status = arguments.run(arguments)
+        is_silent = arguments.quiet and not getattr(arguments, "json", False)
+        with redirect_stdout(io.StringIO() if is_silent else sys.stdout):
+            status = arguments.run(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # as with `| head`. Python would report it again when it exits
@@ -53,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"numbn {numbn.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         subparser = commands.add_parser(
@@ -64,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # or each new option could break a script
         )
         command.add_arguments(subparser)
+        subparser.add_argument(
+            "-q", "--quiet", action="store_true", help="print only errors, and any JSON asked for"
+        )
         subparser.set_defaults(run=command.run, parser=subparser)
     return parser
 

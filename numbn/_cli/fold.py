@@ -15,7 +15,7 @@ examples:
   numbn fold model.keras -o folded.keras
   numbn fold frozen.pb -o folded.pb --outputs logits
   numbn fold model.safetensors -o folded.safetensors --plan plan.json
-  numbn fold model.pth -o folded.pth --eps 1e-5 --keep-norms \\
+  numbn fold model.pth -o folded.pth --eps 1e-5 --no-keep-norms \\
         --pair '*conv*:*bn*' --pair '*downsample.0:*downsample.1'
   numbn fold model.npz -o folded.npz --eps 2e-5 --pair conv1:bn1 --pair deconv2:bn2:deconv:2"""
 

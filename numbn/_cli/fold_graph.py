@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.freeze_initializers and source.suffix.lower() != ONNX:
         arguments.parser.error("--freeze-initializers is for ONNX models")
     options.check_output_suffix(arguments, source.suffix.lower())
-    with Progress() as progress:
+    with Progress(quiet=arguments.quiet) as progress:
         outcome = fold_file(
             source,
             Path(arguments.output) if arguments.output else None,

@@ -10,7 +10,7 @@ from .._folding.checkpoints.formats import format_of
 from . import options
 from .terminal import Progress, count, print_table, printable
 
-OPTIONS = ("plan", "pair", "eps", "framework", "missing", "keep_norms")
+OPTIONS = ("plan", "pair", "eps", "framework", "missing", "whole", "keep_norms")
 _PAIR = "LAYER:NORM[:KIND[:GROUPS]]"
 
 
@@ -26,21 +26,28 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     )
     options.add_norm_settings(group)
     group.add_argument(
-        "--keep-norms",
+        "--whole",
         action="store_true",
-        help="keep every key, so that the output loads into the unchanged model",
+        default=None,
+        help="state that a Keras weights file is no renamed shard, where numbn cannot tell",
+    )
+    group.add_argument(
+        "--keep-norms",
+        action=argparse.BooleanOptionalAction,
+        help="keep the folded norms as neutral ones, so that the output fits the unchanged model "
+        "(the default); or remove their arrays, for a model that has no norms",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     options.check_output_suffix(arguments, *format_of(Path(arguments.model)).suffixes)
     plan = _plan(arguments)
-    with Progress() as progress:
+    with Progress(quiet=arguments.quiet) as progress:
         report = fold_file(
             arguments.model,
             arguments.output,
             plan,
-            keep_norms=arguments.keep_norms,
+            keep_norms=arguments.keep_norms is not False,
             force=arguments.force,
             progress=progress,
         )
@@ -52,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> PlanLike:
-    settings = {name: getattr(arguments, name) for name in ("eps", "framework", "missing")}
+    settings = {name: getattr(arguments, name) for name in ("eps", "framework", "missing", "whole")}
     if bool(arguments.plan) == bool(arguments.pair):
         arguments.parser.error("give either --plan or --pair; `numbn plan` suggests a plan")
     if arguments.plan:
@@ -95,7 +102,10 @@ def _print_report(report: Report, output: str | None) -> None:
             f"The result fits the model with {count(removed, 'norm')} replaced by the identity, "
             "and a bias in each of their layers.\n"
             "Keep any activation that is inside a norm, as in timm's BatchNormAct2d.\n"
-            "The result does not fit the unchanged model: for that, use --keep-norms."
+            "The result does not fit the unchanged model: for that, leave out --no-keep-norms."
         )
     else:
-        print("The result fits the unchanged model, for inference.")
+        print(
+            "The result fits the unchanged model, for inference: its folded norms are neutral.\n"
+            "For a file without them, use --no-keep-norms."
+        )

@@ -15,13 +15,19 @@ SUMMARY = "suggest which norm follows which layer, as a plan for you to check"
 EXAMPLES = """\
 examples:
   numbn plan model.safetensors --eps 1e-5                 show the suggestions
-  numbn plan model.safetensors --eps 1e-5 -o plan.json    write them, to edit and to fold by"""
+  numbn plan model.safetensors --eps 1e-5 -o plan.json    write them, to check and to fold by"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=f"a weights file: {', '.join(SUFFIXES)}")
     options.add_output(parser, "the plan")
     options.add_norm_settings(parser)
+    parser.add_argument(
+        "--trust-names",
+        action="store_true",
+        help='put the likely guesses under "pairs", which are folded, and not under "unsure". An '
+        "activation between a layer and its norm then gives a wrong model",
+    )
     parser.add_argument("--dry-run", action="store_true", help="write nothing")
     parser.add_argument("--json", action="store_true", help="print the plan in place of tables")
 
@@ -32,13 +38,14 @@ def run(arguments: argparse.Namespace) -> int:
     output = Path(arguments.output) if arguments.output and not arguments.dry_run else None
     if output:
         check_output(output, Path(arguments.model), force=arguments.force)
-    with Progress() as progress:
+    with Progress(quiet=arguments.quiet) as progress:
         progress(f"reading {arguments.model}")
         plan = fold.suggest(
             arguments.model,
             eps=arguments.eps,
             framework=arguments.framework,
             missing=arguments.missing,
+            trust_names=arguments.trust_names,
         )
     if output:
         with atomic_write(output) as draft:
@@ -71,7 +78,7 @@ def _print_plan(plan: dict[str, Any]) -> None:
         "unpaired": ("Found no layer for", "norm", ("norm", "note")),
     }
     if not plan["pairs"]:
-        print("Suggested no pairs.\n")
+        print('Put nothing under "pairs": names alone cannot prove a pair.\n')
     for section, (verb, noun, columns) in sections.items():
         rows = [[entry[column] for column in columns] for entry in plan[section]]
         print_table(f"{verb} {count(len(rows), noun)} ({plan['framework']}):", columns, rows)

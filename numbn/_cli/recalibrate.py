@@ -16,8 +16,8 @@ examples:
   numbn recalibrate model.onnx -o recalibrated.onnx --data images.npy
   numbn recalibrate model.onnx -o recalibrated.onnx --data part*.npz --batch-size 64
 
-Preprocess the samples as the model expects. Each file is cut into even batches. A model
-with a fixed batch size gets that size, and the samples left over are skipped."""
+Preprocess the samples as the model expects. Their order and the batch size do not change the
+result. The model runs over them once for each norm on its longest path."""
 
 _BATCH_SIZE = 32
 
@@ -32,14 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="FILE",
-        help="shuffled samples along the first axis: .npz files with an array named for each "
+        help="samples along the first axis: .npz files with an array named for each "
         "input, or .npy files for a model with one input",
     )
     parser.add_argument(
         "--batch-size",
         type=int,
         metavar="N",
-        help=f"the most samples in a batch (default: the model's own if fixed, else {_BATCH_SIZE})",
+        help=f"samples to run at once (default: the model's own if fixed, else {_BATCH_SIZE})",
     )
 
 
@@ -59,29 +59,19 @@ def run(arguments: argparse.Namespace) -> int:
     file = GraphFile(arguments.model)
     from .._folding.adapters.onnx import samples  # needs onnx, which GraphFile has asked for
 
-    fixed = samples.fixed_batch_size(proto := file.model.proto)
-    size = arguments.batch_size or fixed or _BATCH_SIZE
-    if fixed not in (None, size):
-        arguments.parser.error(f"the model's batch size is fixed at {fixed}")
-    used = 0
+    proto, used = file.model.proto, 0
+    size = arguments.batch_size or samples.fixed_batch_size(proto) or _BATCH_SIZE
 
     def batches() -> Iterator[dict[str, Array]]:
         nonlocal used
         for path in arguments.data:
-            parts = samples.split(samples.load(path, proto), size, exact=fixed is not None)
-            for number, batch in enumerate(parts, 1):
-                progress(f"{path}: batch {number} of {len(parts)}")
-                used += samples.number_in(batch)
-                yield batch
+            progress(f"reading {path}")
+            found = samples.load(path, proto)
+            used += samples.number_in(found)
+            yield from samples.split(found, size)
 
-    with Progress() as progress:
-        model = file.adapter.recalibrate(file.model, batches())
+    with Progress(quiet=arguments.quiet) as progress:
+        model = file.adapter.recalibrate(file.model, batches(), progress)
     file.write(model, output, force=arguments.force)
-
     print(printable(f"Recalibrated on {count(used, 'sample')}. Wrote {output}."))
-    if size == 1:
-        print(
-            "With batches of 1 each sample is normalized by itself, which skews every norm but the "
-            "first.\nExport the model with a dynamic batch size, and use larger batches."
-        )
     return 0

@@ -42,11 +42,14 @@ class Progress:
 
     _SECONDS_BETWEEN_LINES = 2
 
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._last_line = monotonic()
         self._width = 0
 
     def __call__(self, step: str) -> None:
+        if self._quiet:
+            return
         if sys.stderr.isatty():
             self._rewrite(printable(step)[: shutil.get_terminal_size().columns - 1])
         elif monotonic() - self._last_line >= self._SECONDS_BETWEEN_LINES:

@@ -16,12 +16,19 @@ stored type are refused. So is underflow, where it would show in the output:
   `ScaleShift(scale, shift)`, which has no statistics, all inputs are taken to be equally large.
 - In `scale_into_next`, if the weight would lose its share of the shift.
 
+A layer that takes the norm *before* it must subtract the norm's mean itself, after multiplying.
+Its rounding errors then grow by about |mean| / deviation, averaged over its inputs by their
+weights. A fold may cost the layer's type a third of its digits, so it is refused past a growth of
+6.3 in bfloat16, 12.7 in float16, 256 in float32 and 200,000 in float64. It is also refused if the
+type cannot hold an input six deviations from the mean. A `ScaleShift(scale, shift)` is taken to
+standardize its input.
+
 The plan
 --------
 A plan is a JSON object with `"version": 1` and a list of `pairs`. Its top may also hold
-`framework`, and an `eps` and `missing` for all pairs. `notes`, `unsure`, `unpaired` and a pair's
-`note` are ignored, as is any `null`. An unknown field is refused. Surrounding spaces, and case
-outside names, do not matter. A pair has:
+`framework`, an `eps` and `missing` for all pairs, and `"whole": true` for a Keras file that is no
+shard. `notes`, `unsure`, `unpaired` and a pair's `note` are ignored, as is any `null`. An unknown
+field is refused. Surrounding spaces, and case outside names, do not matter. A pair has:
 
 - `layer`, `norm`: names or patterns. Required.
 - `eps`: required here or at the top.
@@ -58,8 +65,9 @@ A layer or norm is named by the path of its arrays, or by a shorter name that is
 A norm is recognized by its mean and variance. In Keras it is three or four vectors of one length,
 or two or more under a name like `bn`. The `state_dict()` of numbn's own layer is a norm beside any
 framework's weights. A layer or norm with further arrays, such as a gain or a quantization scale, is
-refused. A Keras separable conv takes only the norm that follows it. An nnabla norm's shape tells
-whether channels are last.
+refused. For a layer that is any array under its path, such as LoRA factors, except those of a norm
+in the plan. A Keras separable conv takes only the norm that follows it. An nnabla norm's shape
+tells whether channels are last.
 
 Each `*` in the layer's name matches as much as it can, and the same `*` in the norm's name stands
 for that text. Layers with no such norm are passed over. A pair that matches nothing, or a module in
@@ -71,7 +79,7 @@ Limits
 |---|---|
 | Data that a file declares | 32 GiB, and above 1 GiB no more than 100 times the file's size |
 | Entries in a model | 1,000,000, with 2²⁸ characters of paths if nested |
-| Depth of nested mappings | 64 |
+| Depth of nested mappings, or of HDF5's groups | 64 |
 | A plan; an index | 64 MiB; 256 MiB |
 | `*` in a name | 4 |
 

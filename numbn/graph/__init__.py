@@ -22,7 +22,7 @@ Patterns
 A norm passes a pool, resize, pad or slice that leaves the channels alone. It passes a maximum only
 if every scale is positive. Where zeros are filled in or averaged, or an axis is summed, it passes
 only if it has no shift. Other operators and metadata come through untouched, and constants that a
-fold leaves unused are removed.
+fold leaves unused are removed. A value that a fold changes goes, or gets the suffix `_folded`.
 
 Why a norm stays
 ----------------
@@ -33,7 +33,10 @@ Why a norm stays
 - It is in training mode.
 - Its constant does not lie along the layer's channels alone, or the shapes that would show that are
   unknown.
-- The weights are quantized, or the result does not fit their type.
+- It, the next layer or a node on the way changes the type of its input.
+- The result does not fit the weight's type, or the norm's mean would cost the next layer too many
+  digits. `numbn.fold` states the limits.
+- The weights are quantized, other than as described under ONNX.
 - Its layer is across a subgraph's border.
 
 A corrupt or cyclic graph is refused. Time is linear in the number of nodes, and no depth of graph
@@ -56,6 +59,12 @@ sizes of other values, as an unoptimized export's zero biases and weight norms a
 version 4 on, an input can override the initializer of its name. Recorded shapes can be stale, so
 they are used only after non-standard operators.
 
+A layer whose weight comes from a DequantizeLinear takes the norm that follows it, from opset 13 on.
+The weight must have 8 bits and a float32 scale, for the whole tensor or for each output channel.
+Its integers stay, or are stored if a QuantizeLinear made them, and the scale takes γ/σ. Where γ is
+negative the integers are negated, and the norm stays if they would overflow. The bias is written
+in float32.
+
 Norms fold inside the bodies of If, Loop and Scan, with constants from outside too. What folds in a
 function for every caller folds there, once. Otherwise each call is tried by itself: one that a fold
 changes is inlined, and a function that loses its last caller is removed. A model's calls may stand
@@ -67,10 +76,12 @@ model about twice over. A weight with a norm on each side is briefly held three 
 Gemm whose `alpha` is not 1 seven times.
 
 `--verify` runs both files on onnxruntime, on the CPU with its optimizations off, with seeded normal
-inputs. A dynamic first axis gets length 2, any other 64, and integer inputs are 0 or 1. A model
-that cannot run on those is refused, and only the branches that they take are compared. Each output
+inputs. A dynamic first axis gets length 2, any other 64, and integer inputs are 0 or 1. If an input
+reaches a norm with no layer between, a second run gives it that norm's mean and variance. A model
+that cannot run on these is refused, and only the branches that they take are compared. Each output
 may differ by a share of its largest magnitude, by the coarsest type among weights and outputs: 1e-9
-for float64, 1e-4 for float32, 2e-2 for float16 and 1e-1 for bfloat16.
+for float64, 1e-4 for float32, 2e-2 for float16 and 1e-1 for bfloat16. If activations are quantized
+it is at least 5e-2, since a change in the last digit can move one by a whole step.
 
 GraphDef
 --------
@@ -91,9 +102,11 @@ Keras files
 -----------
 `numbn fold` takes a whole Sequential or functional model, as `model.save` of Keras 2 or 3 writes
 it. It needs no Keras, and runs nothing that is in the file. The output is for inference: it is not
-compiled, and has no optimizer state. Inputs, outputs and layers keep their names, and layers gain a
-bias where they need one. `--outputs` names layers, such as `base/conv1` in a nested model. There is
-no `--partial`, as Keras has no layer for the shift that it leaves.
+compiled, and has no optimizer state. Layers gain a bias where they need one. Inputs and outputs
+keep their names. An inner layer whose output changes gets the suffix `_folded`, and so does a
+nested model whose input or output does. `--outputs` names layers that must keep both, such as
+`base/conv1` in a nested model. There is no `--partial`, as Keras has no layer for the shift that
+it leaves.
 
 - **Layers:** Dense; Conv1D to 3D, with groups, and their transposes; depthwise and separable convs.
 - **Norms:** BatchNormalization, also with `scale=False`, `center=False` or `renorm`.
@@ -101,6 +114,7 @@ no `--partial`, as Keras has no layer for the shift that it leaves.
 - **Pools, resizes and pads:** average and max pooling, also global; nearest and bilinear UpSampling
   and Resizing; Cropping, ZeroPadding.
 - **Transparent:** Flatten, Reshape, Permute, Identity, a linear Activation, dropout and noise.
+- **TimeDistributed** around any one of these counts as that layer.
 
 Both data formats work. Norms fold inside nested models, and across the border of one that has one
 call, one input and one output. An `.h5` file does not record where a class comes from, so there a
@@ -109,14 +123,17 @@ class of your own must not have the name of one of these. A norm also stays if:
 - Its layer has an `activation=`. Such a layer can still take the norm before it.
 - It or its layer is called twice, or belongs to two models.
 - It or a model around it is called with `training=True`, or it is called with a mask.
+- In Keras 3, any other call has `training=True`, which Keras passes on to the layers that run
+  later. It still folds if it feeds every such call, or if its model is called with
+  `training=False`.
 - Its layer is quantized, has LoRA weights, or has a setting that numbn does not know.
 - It has several axes. Keras 2 counts an axis from the front, so in its `.h5` files the rank must be
   known too.
-- It is inside another layer, such as TimeDistributed.
+- It is inside another layer, or in a model within a TimeDistributed.
 - It is in a nested model of an `.h5` file whose weights are not named after their layers.
 
-A folded norm leaves a linear Activation, which computes nothing, if it was an output or had another
-dtype policy than the layer before it. Keras also finds weights by the order of the layers, which
+A folded norm leaves a linear Activation, which computes nothing, if it was an output.
+Keras also finds weights by the order of the layers, which
 can change when one is taken out, so numbn lays them out for the new order. Where it cannot be sure
 of that, all norms of that model leave an Activation: if two models share a layer, after `add_loss`,
 and in a nested model of an `.h5` file whose weights would have to be reordered.
@@ -130,7 +147,7 @@ of these limits is refused:
 | Data that an archive or its HDF5 declares | 1 GiB, or 100 times the file's size if that is more |
 | The config | 128 MiB, nested 200 levels deep, which is about 65 models in one another |
 | A layer's name | 1,000 characters |
-| HDF5 | Groups 200 deep. No links, and no data in other files |
+| HDF5 | Groups 200 deep. No links to groups or to other files, and no data in other files |
 """
 
 from .._common import formerly_in as _formerly_in

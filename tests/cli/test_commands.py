@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from numbn import __version__
 from numbn._cli.terminal import Progress
 
 from ..folding.checkpoints.models import SUFFIXES, save, state
@@ -30,7 +31,7 @@ def in_new_process(prelude, command):
 
 
 def test_the_report_shows_what_was_folded_what_was_kept_and_which_model_fits(numbn):
-    status, out, err = numbn(FOLD)
+    status, out, err = numbn(FOLD, "--no-keep-norms")
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert (status, err) == (0, "")
     assert "conv1 bn1 conv 1 previous 1e-05 added" in lines
@@ -38,14 +39,49 @@ def test_the_report_shows_what_was_folded_what_was_kept_and_which_model_fits(num
     assert "final no pair names it" in lines
     assert "does not fit the unchanged model" in out
     assert "Keep any activation that is inside a norm" in out
-    assert "The result fits the unchanged model" in numbn(FOLD, "--keep-norms --force").out
+    assert "The result fits the unchanged model" in numbn(FOLD, "--force").out
 
 
-def test_a_suggested_plan_can_be_folded(numbn):
-    out = numbn("plan model.npz --eps 1e-5 -o plan.json").out
+def test_guesses_from_names_do_not_fold_and_the_refusal_gives_the_ways_on(numbn):
+    assert "Unsure of 1 pair" in numbn("plan model.npz --eps 1e-5 -o plan.json").out
+    status, _, err = numbn("fold model.npz -o out.npz --plan plan.json")
+    assert (status, files()) == (1, ["model.npz", "plan.json"])
+    assert all(way in err for way in ("numbn.torch.plan", ".onnx", '"unsure"', "--trust-names"))
+
+    plan = json.loads(Path("plan.json").read_text())
+    Path("plan.json").write_text(json.dumps(plan | {"pairs": plan["unsure"]}))
+    assert "Folded 1 norm" in numbn("fold model.npz -o out.npz --plan plan.json").out
+
+
+def test_a_folder_is_answered_with_the_weights_file_in_it(numbn):
+    Path("saved").mkdir()
+    assert "saved: it is a folder, so name the model's file" in numbn("fold saved --dry-run").err
+    for name in ("config.json", "model.safetensors"):
+        Path("saved", name).touch()
+    for command in ("fold saved -o out", "plan saved"):
+        assert numbn(command).err.endswith(f"in it: {Path('saved', 'model.safetensors')}\n")
+
+
+def test_the_version(numbn):
+    assert numbn("--version") == (0, f"numbn {__version__}\n", "")
+
+
+def test_quiet_leaves_only_errors_and_json(numbn, monkeypatch):
+    monkeypatch.setattr(Progress, "_SECONDS_BETWEEN_LINES", 0)
+    assert numbn(FOLD, "--quiet") == (0, "", "")
+    assert "out.npz" in files()
+    assert "use --force" in numbn(FOLD, "-q").err
+    _, out, err = numbn(FOLD, "-q --json --force")
+    assert (len(json.loads(out)["folded"]), err) == (1, "")
+
+
+def test_a_plan_that_trusts_names_can_be_folded(numbn):
+    out = numbn("plan model.npz --eps 1e-5 --trust-names -o plan.json").out
     assert "Suggested 1 pair" in out
     assert "no layer is named like it" in out
-    assert numbn("plan model.npz --eps 1e-5 --json").out == Path("plan.json").read_text()
+    assert (
+        numbn("plan model.npz --eps 1e-5 --trust-names --json").out == Path("plan.json").read_text()
+    )
     report = json.loads(numbn("fold model.npz -o out.npz --plan plan.json --json").out)
     assert [pair["layer"] for pair in report["folded"]] == ["conv1"]
     assert report["kept"] == {"final": "no pair names it"}

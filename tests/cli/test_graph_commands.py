@@ -124,16 +124,18 @@ def test_recalibration_reads_several_files_and_shows_progress(numbn, monkeypatch
     np.savez("b.npz", x=x[33:], labels=np.arange(17))
     status, out, err = numbn("recalibrate model.onnx -o new.onnx --data a.npy b.npz")
     assert (status, out) == (0, "Recalibrated on 50 samples. Wrote new.onnx.\n")
-    assert err == "a.npy: batch 1 of 2\na.npy: batch 2 of 2\nb.npz: batch 1 of 1\n"
+    assert err == "reading a.npy\nreading b.npz\npass 1 of 2\npass 2 of 2\n"
     expected = [x.mean((0, 2, 3)), x.var((0, 2, 3))]
     np.testing.assert_allclose(first_statistics("new.onnx"), expected, 1e-6)
 
 
-@pytest.mark.parametrize(("batch", "message"), [(4, "on 8 samples"), (1, "With batches of 1")])
-def test_recalibration_follows_a_fixed_batch_size(numbn, batch, message):
+@pytest.mark.parametrize("batch", [1, 4])
+def test_recalibration_uses_every_sample_at_a_fixed_batch_size(numbn, batch):
     save_model(batch)
-    np.save("x.npy", np.random.default_rng(0).standard_normal((10, 2, 3, 3)))
-    assert message in numbn("recalibrate model.onnx -o new.onnx --data x.npy").out
+    np.save("x.npy", x := np.random.default_rng(0).normal(7, 3, (10, 2, 3, 3)))
+    assert "on 10 samples" in numbn("recalibrate model.onnx -o new.onnx --data x.npy").out
+    expected = [x.mean((0, 2, 3)), x.var((0, 2, 3))]
+    np.testing.assert_allclose(first_statistics("new.onnx"), expected, 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_named_layer_keeps_its_output(fold):
     ("setting", "reason"),
     [
         ({"lora_rank": 2}, "it has LoRA weights"),
-        ({"dtype": "int8_from_float32"}, "it is quantized"),
+        ({"dtype": "int8_from_float64"}, "it is quantized"),
         ({"standardize": True}, "the setting 'standardize'"),
         ({"activation": "relu"}, "it ends in 'relu'"),
     ],
@@ -165,7 +165,8 @@ def test_a_users_class_is_not_taken_for_the_one_that_has_its_name(fold):
 
 def test_a_fold_must_fit_the_type_that_a_mixed_layer_runs_in(fold):
     model = dense_and_norm(name="bn", gammas=[1e6])
-    model["config"]["layers"][1]["config"]["dtype"] = "mixed_float16"
+    for layer in model["config"]["layers"][1:]:
+        layer["config"]["dtype"] = "mixed_float16"
     assert "not finite in float16" in fold(model)[1]["bn"]
 
 
@@ -303,7 +304,7 @@ def test_an_archive_that_declares_too_much_is_refused(refusal, member, size, cau
         (lambda file: file.create_dataset("x", (1 << 40,), "f4"), "declares 4,096.0 GiB"),
         (lambda file: file.update(x=h5py.ExternalLink("other.h5", "/")), "is a link"),
         (lambda file: file.create_dataset("x", (1,), "f4", external="other"), "another file"),
-        (lambda file: file.update(x=file["/"]), "a second name for a group"),
+        (lambda file: file.update(x=file["/"]), "they are one group"),
         (lambda file: file.create_group("x/" * 300), "nested deeper than the limit"),
         (lambda file: file.attrs.update(keras_version="1.2.2"), "it is from Keras 1"),
     ],

@@ -9,15 +9,15 @@ from numpy.testing import assert_allclose
 
 from ..folding.checkpoints.models import DATA, run_recorded_net
 
-both_modes = pytest.mark.parametrize("keep", ["", "--keep-norms"])
+both_modes = pytest.mark.parametrize(("flag", "keep"), [("", True), ("--no-keep-norms", False)])
 KERAS = DATA / "keras_model.weights.h5"
 
 
 @both_modes
-def test_the_chainer_model_reproduces_its_output(numbn, keep):
+def test_the_chainer_model_reproduces_its_output(numbn, flag, keep):
     pairs = "--pair conv1:bn1 --pair deconv2:bn2:deconv:2 --pair fc3:bn3"
     assert (
-        numbn("fold", DATA / "chainer_model.npz", "-o out.npz --eps 2e-5", pairs, keep).status == 0
+        numbn("fold", DATA / "chainer_model.npz", "-o out.npz --eps 2e-5", pairs, flag).status == 0
     )
     arrays, recorded = dict(np.load("out.npz")), dict(np.load(DATA / "chainer_model_io.npz"))
     layers = [
@@ -30,10 +30,10 @@ def test_the_chainer_model_reproduces_its_output(numbn, keep):
 
 
 @both_modes
-def test_the_nnabla_model_reproduces_its_output(numbn, keep):
+def test_the_nnabla_model_reproduces_its_output(numbn, flag, keep):
     h5py = pytest.importorskip("h5py")
-    numbn("plan", DATA / "nnabla_model.h5", "--eps 1e-5 -o plan.json")
-    assert numbn("fold", DATA / "nnabla_model.h5", "-o out.h5 --plan plan.json", keep).status == 0
+    numbn("plan", DATA / "nnabla_model.h5", "--eps 1e-5 --trust-names -o plan.json")
+    assert numbn("fold", DATA / "nnabla_model.h5", "-o out.h5 --plan plan.json", flag).status == 0
     with h5py.File("out.h5") as file:
         scopes = [file[name] for name in ("conv1/conv", "deconv2/deconv", "fc3/affine")]
         layers = [[scope["W"][()], scope["b"][()] if "b" in scope else None] for scope in scopes]
@@ -75,10 +75,19 @@ def keras_output(path, norms):
 @pytest.mark.parametrize(
     ("options", "norms"),
     [
-        (["--plan", DATA / "keras_plan_v1.json"], []),
-        (["--plan", DATA / "keras_plan_v1.json", "--keep-norms"], [1, 2, 3, 4]),
-        (["--eps 1e-3 --missing gamma --pair conv1:bn1 --pair deconv3:bn3:deconv"], [2, 4]),
-        (["--eps 1e-5 --pair depthwise_conv2d:layers/batch_normalization_1"], [1, 3, 4]),
+        (["--plan", DATA / "keras_plan_v1.json", "--no-keep-norms"], []),
+        (["--plan", DATA / "keras_plan_v1.json"], [1, 2, 3, 4]),
+        (
+            [
+                "--eps 1e-3 --missing gamma --pair conv1:bn1 --pair deconv3:bn3:deconv",
+                "--no-keep-norms",
+            ],
+            [2, 4],
+        ),
+        (
+            ["--eps 1e-5 --pair depthwise_conv2d:layers/batch_normalization_1", "--no-keep-norms"],
+            [1, 3, 4],
+        ),
     ],
 )
 def test_the_keras_model_loads_in_keras_and_reproduces_its_output(numbn, options, norms):
@@ -90,11 +99,11 @@ def test_the_keras_model_loads_in_keras_and_reproduces_its_output(numbn, options
 
 def test_a_keras_norm_with_three_arrays_is_left_to_the_user(numbn):
     pytest.importorskip("h5py")
-    plan = json.loads(numbn("plan", KERAS, "--eps 1e-3 --json").out)
+    plan = json.loads(numbn("plan", KERAS, "--eps 1e-3 --trust-names --json").out)
     assert [pair["norm"] for pair in plan["pairs"]] == ["bn1", "bn2", "bn4"]
     assert [(pair["norm"], pair["missing"]) for pair in plan["unsure"]] == [("bn3", None)]
     assert "add --missing gamma" in plan["unsure"][0]["note"]
-    plan = json.loads(numbn("plan", KERAS, "--eps 1e-3 --missing gamma --json").out)
+    plan = json.loads(numbn("plan", KERAS, "--eps 1e-3 --missing gamma --trust-names --json").out)
     assert [pair.get("missing") for pair in plan["pairs"]] == [None, None, "gamma", None]
 
 
@@ -117,7 +126,7 @@ def test_keras_separable_convs_and_norms_without_beta_fold(numbn):
     model.set_weights([rng.uniform(0.5, 1, weight.shape) for weight in model.get_weights()])
     model.save_weights("model.weights.h5")
     pairs = "--pair layers/separable_conv1d:layers/batch_normalization "
-    pairs += "--pair layers/dense:layers/batch_normalization_1"
+    pairs += "--pair layers/dense:layers/batch_normalization_1 --no-keep-norms --whole"
     assert (
         numbn("fold model.weights.h5 -o out.weights.h5 --eps 1e-3 --missing beta", pairs).status
         == 0
@@ -151,7 +160,7 @@ def resnet18_logits(weights, x):
 
 @pytest.mark.network
 @both_modes
-def test_a_trained_resnet_18_keeps_its_logits(numbn, keep):
+def test_a_trained_resnet_18_keeps_its_logits(numbn, flag, keep):
     torch, hub = pytest.importorskip("torch"), pytest.importorskip("huggingface_hub")
     load = pytest.importorskip("safetensors.torch").load_file
     source = Path(hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))

@@ -35,7 +35,7 @@ def pickles():
         "scale_shift": fold.ScaleShift.from_batch_norm(gamma, beta, *given[1:], eps=1e-5),
         "fold_report": fold.weights(samples.state(), samples.PLAN)[1],
         "graph_report": numbn.graph.fold(samples.onnx_model())[1],
-        "plan": fold.suggest(samples.state(), eps=1e-5),
+        "plan": fold.suggest(samples.state(), eps=1e-5, trust_names=True),
         "errors": samples.refusals(),
     }
 
@@ -55,7 +55,9 @@ def record_files(folder):
     for source in sources:
         fold.file(source, source.with_stem("folded"), samples.PLAN)
         source.unlink()
-    (folder / "plan.json").write_text(json.dumps(fold.suggest(state, eps=1e-5), indent=1) + "\n")
+    (folder / "plan.json").write_text(
+        json.dumps(fold.suggest(state, eps=1e-5, trust_names=True), indent=1) + "\n"
+    )
     samples.trained_layer().save(folder / "layer.npz")
 
 

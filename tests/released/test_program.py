@@ -110,16 +110,16 @@ def test_folding_arrays():
     assert issubclass(fold.FoldError, ValueError)
 
 
-def command(folder, line):
+def command(folder, line, status=0):
     arguments = [sys.executable, "-m", "numbn", *line.split()]
     done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
 
 
 def test_folding_weights(tmp_path):
     state = samples.state()
-    plan = fold.suggest(source=state, eps=1e-5, framework="pytorch", missing=None)
+    plan = fold.suggest(source=state, eps=1e-5, framework="pytorch", missing=None, trust_names=True)
     folded, report = fold.weights(mapping=state, plan=plan, keep_norms=False)
     assert (list(folded), isinstance(report, fold.Report)) == (["conv.weight", "conv.bias"], True)
     assert (report.framework, report.keep_norms, report.kept) == ("pytorch", False, {})
@@ -131,8 +131,10 @@ def test_folding_weights(tmp_path):
     options = {"keep_norms": False, "force": True}
     assert fold.file(source=source, output=tmp_path / "b.npz", plan=plan, **options) == report
     settings = "--eps 1e-5 --framework pytorch --missing gamma"
-    command(tmp_path, f"plan a.npz {settings} --output plan.json --force")
-    printed = json.loads(command(tmp_path, "fold a.npz --plan plan.json --dry-run --json"))
+    command(tmp_path, f"plan a.npz {settings} --trust-names --output plan.json --force")
+    printed = json.loads(
+        command(tmp_path, "fold a.npz --plan plan.json --no-keep-norms --dry-run --json")
+    )
     assert (printed["version"], printed["folded"]) == (1, [pair])
     command(tmp_path, f"fold a.npz --pair conv:bn:conv:1 {settings} --keep-norms -o b.npz --force")
     with np.load(tmp_path / "b.npz") as written:
@@ -158,8 +160,8 @@ def test_graphs(tmp_path):
     assert len(json.loads(command(tmp_path, line))["folded"]) == 1
     command(tmp_path, "recalibrate a.onnx -o c.onnx --data data.npy --batch-size 2 --force")
     assert onnx.load(tmp_path / "c.onnx") != model
-    with pytest.raises(AssertionError):
-        command(tmp_path, "fold a.onnx --dry-run --strict")
+    refusal = command(tmp_path, "fold a.onnx --dry-run --strict", status=1)
+    assert refusal.endswith("numbn: --strict: 1 norm could not be folded\n")
 
 
 def test_pytorch(tmp_path):
@@ -188,6 +190,6 @@ def test_pytorch(tmp_path):
     torch.testing.assert_close(folded(x), model(x))
 
     torch.save(model.state_dict(), tmp_path / "a.pt")
-    fold.file(tmp_path / "a.pt", tmp_path / "b.pt", samples.PLAN)
+    fold.file(tmp_path / "a.pt", tmp_path / "b.pt", samples.PLAN, keep_norms=False)
     loaded = ours.load_folded(model=torch_samples.conv_and_norm(), path=tmp_path / "b.pt")
     torch.testing.assert_close(loaded(x), model(x))

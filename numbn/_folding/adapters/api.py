@@ -23,7 +23,8 @@ def fold(
 
     `model` is an `onnx.ModelProto` or a TensorFlow `GraphDef`. Its outputs keep their names and
     values; in a GraphDef these are the nodes that nothing reads. `outputs` names further values
-    that must do so, as any that you fetch or feed: a fold renames and changes those that it passes.
+    that must do so, such as those that you fetch or feed. Any other value that a fold changes goes,
+    or gets the suffix `_folded`, so a name that is still there means what it meant before.
     With `partial`, a scale also moves alone into the next layer, through padding, ReLU and ReLU6,
     and leaves its shift behind.
 
@@ -80,12 +81,14 @@ def to_training(model: Model, *, eps: float | None = None) -> tuple[Model, dict[
 def recalibrate(model: Model, batches: Iterable[Mapping[str, ArrayLike]]) -> Model:
     """Return a copy of the ONNX `model` whose norms store the statistics of `batches`.
 
-    Each batch maps input names to arrays. The training graph runs over them once, on onnxruntime.
-    A norm gets the mean and the biased variance of all that it saw, whatever the batches' sizes.
-    Norms that read the same mean and variance share one estimate.
+    Each batch maps input names to arrays. A norm gets the mean and the biased variance that it
+    would see if all the data were one batch, so neither the order of the samples nor the sizes of
+    the batches matter. A model with a fixed batch size takes batches of any size too. Norms that
+    read the same mean and variance share one estimate.
 
-    Shuffle the data, and use batches like those in training: each norm sees inputs that the norms
-    before it have normalized by the batch.
+    The batches are read once, into a temporary file. The model then runs over them on onnxruntime
+    once for each norm on its longest path, each time as far as that norm. For a ResNet-50 that
+    costs about 25 whole passes, so prefer some hundreds of typical samples to a whole data set.
     """
     adapter = _adapter(model)
     if not hasattr(adapter, "recalibrate"):

@@ -84,10 +84,11 @@ def fold_file(
     progress("writing")
     with file.writing(folded, output, force=force) as draft:
         if verify:
-            from .onnx import runtime
+            from .onnx.verification import Verifier
 
             progress("verifying")
+            verifier = Verifier(file.model)
             for model in (file.model, folded):  # onnxruntime reads the files, and needs the room
                 model.forget_data()
-            difference = runtime.verify(file.model.proto, source, draft)
+            difference = verifier.largest_difference(source, draft)
     return Outcome(report, output is not None, difference)

@@ -1,6 +1,7 @@
 """One norm and one weight, in any layout. `tensors` needs PyTorch."""
 
 from .arrays import into_next, into_previous, scale_into_next
+from .cancellation import check_cancellation_alone
 from .channels import FLATTEN_ORDERS
 from .errors import FoldError, ShiftError, about
 from .floats import Array, as_floats, rounded
@@ -20,6 +21,7 @@ __all__ = [
     "ShiftError",
     "about",
     "as_floats",
+    "check_cancellation_alone",
     "check_same_taps_everywhere",
     "into_next",
     "into_previous",

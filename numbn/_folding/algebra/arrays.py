@@ -10,6 +10,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .cancellation import check_cancellation
 from .channels import per_input, per_output
 from .errors import FoldError
 from .floats import Array, as_floats, multiply, rounded
@@ -160,4 +161,5 @@ def _inputs_scaled(
     taps = layout._by_group(weight, norm.scale.size)
     scale = per_input(norm.scale, taps, layout, flatten)
     check_scaled_inputs(taps, norm, layout, flatten)
+    check_cancellation(taps, norm, layout, flatten)
     return _scaled(weight, scale, layout, overwrite)

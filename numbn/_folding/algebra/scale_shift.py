@@ -1,6 +1,6 @@
 """What a batch norm is at inference."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,11 +20,11 @@ class ScaleShift:
     (array([0.5]), array([-0.5]))
     """
 
-    __slots__ = ("_input_size", "scale", "shift")
+    __slots__ = ("_deviation", "_mean", "scale", "shift")
 
     def __init__(self, scale: ArrayLike, shift: ArrayLike) -> None:
         self.scale, self.shift = _per_channel(scale=scale, shift=shift)
-        self._input_size: Array | None = None  # the root mean square of x, if statistics tell it
+        self._set_statistics(np.nan, np.nan)
 
     @classmethod
     def from_batch_norm(
@@ -54,7 +54,7 @@ class ScaleShift:
         with np.errstate(all="ignore"):  # the constructor refuses an overflow
             scale = gamma / np.sqrt(var + eps)
             norm = cls(scale, beta - scale * mean)
-        norm._input_size = np.hypot(mean, np.sqrt(np.maximum(var, 0)))
+        norm._set_statistics(mean, np.sqrt(np.maximum(var, 0)))
         return norm
 
     def then(self, other: "ScaleShift") -> "ScaleShift":
@@ -62,16 +62,39 @@ class ScaleShift:
         _per_channel(first=self.scale, second=other.scale)
         with np.errstate(all="ignore"):
             both = ScaleShift(other.scale * self.scale, other.scale * self.shift + other.shift)
-        if self._input_size is not None:
-            both._input_size = np.broadcast_to(self._input_size, both.scale.shape)
+            if self._has_statistics:
+                both._set_statistics(self._mean, self._deviation)
+            else:  # work back from what the other one has seen
+                mean = (other._mean - self.shift) / self.scale
+                both._set_statistics(mean, other._deviation / np.abs(self.scale))
         return both
 
     def _take(self, channels: Array, share: float = 1) -> "ScaleShift":
         """Return the map of the channels at these flat indices, with a `share` of their shift."""
         taken = ScaleShift(self.scale.ravel()[channels], share * self.shift.ravel()[channels])
-        if self._input_size is not None:
-            taken._input_size = self._input_size.ravel()[channels]
+        taken._set_statistics(self._mean.ravel()[channels], self._deviation.ravel()[channels])
         return taken
+
+    def _set_statistics(self, mean: ArrayLike, deviation: ArrayLike) -> None:
+        """Note the mean and the standard deviation of x. They are NaN if nothing tells them."""
+        self._mean: Array = np.broadcast_to(mean, self.scale.shape)
+        self._deviation: Array = np.broadcast_to(deviation, self.scale.shape)
+
+    @property
+    def _has_statistics(self) -> bool:
+        return bool(np.isfinite([self._mean, self._deviation]).all())
+
+    @property
+    def _input_size(self) -> Array | None:
+        """The root mean square of x, if the statistics tell it."""
+        return np.hypot(self._mean, self._deviation) if self._has_statistics else None
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        _, slots = state
+        self.scale, self.shift = slots["scale"], slots["shift"]
+        size = slots.get("_input_size")  # all that numbn 0.1 kept of the statistics
+        deviation = slots.get("_deviation", np.nan if size is None else size)
+        self._set_statistics(slots.get("_mean", 0.0), deviation)
 
     def __repr__(self) -> str:
         return f"ScaleShift(scale={self.scale!r}, shift={self.shift!r})"

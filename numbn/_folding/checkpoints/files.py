@@ -22,9 +22,13 @@ def file(
 ) -> Report:
     """Fold the weights file `source` into the new file `output`. This is `numbn fold`.
 
-    `plan` and `keep_norms` are as in `weights`. With None for `output`, everything is computed and
-    nothing is written. An existing output is replaced only with `force`, and never in part.
-    For a sharded model, `source` and `output` are indices, and the shards go beside `output`.
+    `plan` and `keep_norms` are as in `weights`. A file travels without its report, so by default it
+    keeps its norms, as neutral ones, and fits the unchanged model in any loader.
+    `numbn.torch.load_folded` takes the norms out of either kind of file.
+
+    With None for `output`, everything is computed and nothing is written. An existing output is
+    replaced only with `force`, and never in part. For a sharded model, `source` and `output` are
+    indices, and the shards go beside `output`.
 
     What is not folded stays unchanged. The output gets a record, which is the report, and a file
     with one is not folded again. The formats are:
@@ -32,8 +36,8 @@ def file(
     - `.safetensors`, without 4-bit or 6-bit types. The record is the metadata entry `numbn`.
     - `.json`, an index of safetensors shards that are all in its folder. The new shards are named
       after `output`, whose metadata has the record. One shard of several is refused, and only
-      safetensors fold as a set. A shard is known by its name or by an index beside it, so do not
-      rename one.
+      safetensors fold as a set. A shard is known by its name or by an index beside it. One that
+      has lost both looks like a whole model.
     - `.npz`, without pickled objects or bfloat16, whose type NumPy does not store. The record is in
       the comments of the zip's members.
     - `.h5`, `.hdf5` (extra `h5`): weights of nnabla, Chainer and Keras 3, without links or data in
@@ -49,11 +53,15 @@ def file(
     files, links in HDF5, and the metadata that `safetensors.torch.save_model` writes. A tie that
     was saved as two copies cannot be seen.
 
-    Keras finds weights by each layer's class and position, so the norms that stay are renumbered.
-    Where a subclassed model's file does not show how, use `keep_norms`. In a model with branches,
-    put a `keras.layers.Identity()` where each folded norm was, so that the other layers keep their
-    order. Load before compiling, as the file's optimizer state is that of the original model. End
-    the output's name in `.weights.h5`, or Keras reads it as another format.
+    A Keras shard can end within a layer. So a layer without a bias, or a norm of two arrays, is
+    refused if Keras may have saved it last, unless the plan has `"whole": true`. End the output's
+    name in `.weights.h5`, or Keras reads it as another format. Load it before compiling, as its
+    optimizer state is that of the original model.
+
+    Keras finds weights by each layer's class and position. Without `keep_norms`, the norms that
+    stay are therefore renumbered, or the fold is refused if the file does not show how. In a model
+    with branches, put a `keras.layers.Identity()` where each folded norm was, or Keras may give
+    the other layers each other's weights.
 
     An input is never overwritten, and a replaced file keeps its mode. An output is drafted in a
     hidden folder `.numbn-*` beside its place, which can be deleted after SIGKILL. A kill or a full

@@ -22,7 +22,7 @@ from ..algebra import (
 from .formats import Edit, Entry, Source, Variables
 from .kinds import Clues, stated_layout
 from .matching import Match, match_pairs
-from .naming import LayerKeys, NormKeys, renumbering, take_inventory
+from .naming import LayerKeys, NormKeys, maybe_saved_last, renumbering, split_last, take_inventory
 from .plan import ASK_FOR_MISSING, Pair, Pairing, PlanLike, read_plan
 from .report import FoldedPair, Report
 
@@ -66,10 +66,17 @@ def fold_by_plan(
     inventory = take_inventory(source.outlines, source.labels, plan.framework)
     matches = match_pairs(plan.pairs, inventory)
     folder = _Folder(source, inventory.framework, keep_norms)
+    paired = {key for match in matches for key in match.norm.keys}
+    may_be_cut = set() if plan.whole else maybe_saved_last(source.labels)
     folded = []
     for number, match in enumerate(matches, start=1):
         progress(f"folding pair {number} of {len(matches)}")
         with about(match.title):
+            if unknown := match.layer.unknown_besides(paired) + match.norm.unknown:
+                raise FoldError(
+                    f"the array {unknown[0]!r} plays an unknown part, so no fold is safe"
+                )
+            _check_nothing_is_cut_off(match, source, may_be_cut)
             folded.append(folder.fold(match))
     if inventory.framework == "keras":
         removed = {pair.norm for pair in folded if pair.norm_removed}
@@ -78,6 +85,25 @@ def fold_by_plan(
     done = {pair.norm for pair in folded}
     kept = {name: "no pair names it" for name in inventory.norms if name not in done}
     return folder.edit, Report(inventory.framework, keep_norms, folded, kept)
+
+
+def _check_nothing_is_cut_off(match: Match, source: Source, may_be_cut: set[str]) -> None:
+    """Only its name tells a Keras shard from a whole file, and its last layer may lack arrays."""
+    layer, norm = match.layer, match.norm
+    in_one_list = (place := split_last(layer.name)[0]) == split_last(norm.name)[0] and (
+        place[:-1] not in source.labels
+    )
+    precedes_norm = in_one_list and match.pair.direction == "previous"
+    if layer.name in may_be_cut and layer.bias not in source.outlines and not precedes_norm:
+        problem = f"{layer.name!r} has no bias"
+    elif norm.name in may_be_cut and len(norm.keys) == 2:
+        problem = f"{norm.name!r} has only two arrays"
+    else:
+        return
+    raise FoldError(
+        f"{problem}, and may be where a renamed shard ends. If so, merge the shards. If the file "
+        'holds the whole model, add --whole, or "whole": true at the top of the plan'
+    )
 
 
 class _Folder:
@@ -94,8 +120,6 @@ class _Folder:
         outlines, load = self._source.outlines, self._source.load
         weight = as_floats(load(layer.weight), "weight")
         bias = load(layer.bias) if layer.bias in outlines else None
-        if unknown := layer.unknown + norm.unknown:
-            raise FoldError(f"the array {unknown[0]!r} plays an unknown part, so no fold is safe")
         gamma, beta = (load(key) if key else None for key in (norm.gamma, norm.beta))
         mean, var = load(norm.mean), load(norm.var)
         layout = stated_layout(pair, Clues(self._framework, layer, weight, mean))
@@ -142,6 +166,11 @@ class _Folder:
             weight, bias = into_previous(weight, bias, norm, layout, _overwrite=overwrite)
             return (weight, None, norm.shift) if stays else (weight, bias, np.zeros(()))
         if stays:
+            if pair.direction == "next" and not norm.scale.all():
+                raise FoldError(
+                    "its scale is zero in some channels, so the layer needs a bias that the "
+                    "unchanged model lacks. Leave the pair out, or use --no-keep-norms"
+                )
             if pair.activation == "relu6":
                 raise FoldError(
                     "the scale would change ReLU6's cap, which is not in a weights file"

@@ -26,6 +26,12 @@ ASK_FOR_MISSING = (
     "has scale=False, add --missing gamma; if center=False, --missing beta. In a plan, that is "
     '"missing": "gamma" or "missing": "beta"'
 )
+_NO_PAIRS = (
+    'the plan has nothing under "pairs". For a PyTorch model, numbn.torch.plan(model, x) makes a '
+    "plan from its code. The model's own file, .keras, .onnx or .pb, folds with no plan. Or check "
+    'the guesses under "unsure" against the model\'s code, and move the right ones to "pairs"; '
+    "`numbn plan --trust-names` puts the likely ones there"
+)
 _MAX_BYTES = 64 << 20
 _MAX_STARS = 4  # matching a name takes time that grows with this power of its length
 
@@ -54,6 +60,7 @@ class Pair:
 class Pairing:
     framework: str | None
     pairs: list[Pair]
+    whole: bool  # the user says that a Keras file is no shard
 
 
 def read_plan(plan: PlanLike) -> Pairing:
@@ -132,6 +139,7 @@ _PLAN_FIELDS: dict[str, _Rule] = _SHARED_FIELDS | {
     "version": (lambda value: _is_int(value) and value == VERSION, str(VERSION)),
     "framework": _one_of(*FRAMEWORKS),
     "pairs": (_is_list, "a list"),
+    "whole": (lambda value: isinstance(value, bool), "true or false"),
     "notes": _FOR_THE_READER,
     "unsure": _FOR_THE_READER,
     "unpaired": _FOR_THE_READER,
@@ -181,10 +189,10 @@ def _parse(document: Any) -> Pairing:
     with about("the plan"):
         fields = _checked(document, _PLAN_FIELDS, required=("version", "pairs"))
     if not fields["pairs"]:
-        raise FoldError('the plan has nothing under "pairs"')
+        raise FoldError(_NO_PAIRS)
     shared = {name: fields[name] for name in _SHARED_FIELDS if name in fields}
     pairs = [_parse_pair(n, entry, shared) for n, entry in enumerate(fields["pairs"], start=1)]
-    return Pairing(fields.get("framework"), pairs)
+    return Pairing(fields.get("framework"), pairs, fields.get("whole", False))
 
 
 def _parse_pair(number: int, entry: Any, shared: dict[str, Any]) -> Pair:

@@ -22,12 +22,16 @@ class FoldedPair:
     bias_added: bool
     norm_removed: bool
 
+    def __str__(self) -> str:
+        what = "the scale of " if self.direction == "scale" else ""
+        return f"folded {what}{self.norm!r} into {self.layer!r}"
+
 
 @dataclass(frozen=True)
 class Report:
     """What was folded, and the reason for each norm that was `kept`, by its name.
 
-    `--json` prints it with `"version": 1`.
+    Printing it gives a line for each norm. `--json` prints it with `"version": 1`.
 
     Attributes:
         framework: Whose names and layouts were used.
@@ -41,6 +45,11 @@ class Report:
     keep_norms: bool
     folded: list[FoldedPair]
     kept: dict[str, str]
+
+    def __str__(self) -> str:
+        kept = (f"kept {norm!r}: {reason}" for norm, reason in self.kept.items())
+        total = f"{len(self.folded)} folded, {len(self.kept)} kept"
+        return "\n".join([*map(str, self.folded), *kept, total])
 
 
 def to_json(report: Report) -> str:

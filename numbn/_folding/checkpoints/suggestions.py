@@ -18,6 +18,7 @@ from .plan import ASK_FOR_MISSING, VERSION, checked_settings
 _IMAGE_CHANNELS = 3
 _ABRIDGED = reprlib.Repr()  # for names in a note that many norms repeat
 _ABRIDGED.maxstring = 120
+_UNPROVEN = "names and widths fit, but cannot show what lies between the two"
 _NOTES = [
     "These pairs are guesses from names and shapes. Check each against the model's code.",
     "A pair is right only if the layer's output goes straight into the norm, and nowhere else.",
@@ -33,20 +34,24 @@ def suggest(
     eps: float,
     framework: str | None = None,
     missing: str | None = None,
+    trust_names: bool = False,
 ) -> dict[str, Any]:
     """Return a plan for a weights file or a mapping of arrays, to be checked before it is used.
 
-    Its "pairs" are those that names and widths speak for. Pairs with a reason for doubt are under
-    "unsure", and the other norms under "unpaired". `missing` is "gamma" or "beta", whichever the
-    Keras norms with three arrays lack. A mapping may be nested, as in `weights`. Of a file, only
-    names and shapes are used. This is `numbn plan`.
+    Names cannot show what lies between a layer and a norm, such as an activation. So every guess is
+    under "unsure", from where you move it to "pairs" once you have checked it, and the other norms
+    are under "unpaired". With `trust_names`, the guesses that names and widths speak for go
+    straight into "pairs".
+
+    `missing` is "gamma" or "beta", whichever the Keras norms with three arrays lack. A mapping may
+    be nested, as in `weights`. Of a file, only names and shapes are used. This is `numbn plan`.
 
     It pairs names like `conv2` and `bn2`, `conv_dw_3` and `conv_dw_3_bn`, `features.3` and
     `features.4`, and in timm's blocks `conv_dw` and `bn2`. Files often sort keys, so their order is
     ignored. Linen numbers modules as they are made, not as they are called.
 
-    - "pairs" has the guesses where, in blocks so named, some norm fits its layer's outputs and not
-      its inputs.
+    - "pairs", with `trust_names`, has the guesses where, in blocks so named, some norm fits its
+      layer's outputs and not its inputs.
     - "unsure" gives each doubt in a "note". A pre-activation net of one width fits the names too.
       Keras and Flax number each class apart, so one conv without a norm puts the rest out of step.
       A square weight fits a conv and a deconv alike.
@@ -90,8 +95,8 @@ def suggest(
             entry["missing"] = missing
             if not missing:
                 reasons.setdefault(norm, ASK_FOR_MISSING)
-        if norm in reasons:
-            plan["unsure"].append(entry | {"note": reasons[norm]})
+        if norm in reasons or not trust_names:
+            plan["unsure"].append(entry | {"note": reasons.get(norm, _UNPROVEN)})
         else:
             plan["pairs"].append(entry)
     return plan
@@ -164,7 +169,7 @@ def _doubt(guess: _Guess, directed: set[str]) -> str | None:
         return f"check the kind: {sign}"
     if guess.kind == "deconv" and guess.clues.might_be_conv():
         return "check the kind: its name suggests a deconv, but its shape also fits a conv"
-    if unknown := guess.clues.layer.unknown + guess.norm.unknown:
+    if unknown := guess.clues.layer.unknown_besides(guess.norm.keys) + guess.norm.unknown:
         return f"the array {unknown[0]!r} plays an unknown part"
     return guess.doubt
 

@@ -11,7 +11,8 @@ from .constants import (
     elementwise,
     stored,
 )
-from .moves import apply_rules
+from .moves import apply_rules, merge_neighbours
+from .paths import input_statistics
 from .report import Folded, Kept, Report
 from .roles import (
     Arithmetic,
@@ -30,13 +31,14 @@ from .roles import (
     along,
 )
 from .shapes import Shape, broadcast, from_end, length, refined, with_length
-from .training import StoredNorm, TrainingWriter, write_training
-from .view import MALFORMED, Graph, Node, Reading, checking
+from .training import StoredNorm, TrainingWriter, check_all_in_reach, write_training
+from .view import FOLDED, MALFORMED, Graph, Node, Reading, checking
 from .writing import write_folded
 
 __all__ = [
     "ARITHMETIC",
     "ELEMENTWISE",
+    "FOLDED",
     "IDENTITY",
     "MALFORMED",
     "Arithmetic",
@@ -67,11 +69,14 @@ __all__ = [
     "apply_rules",
     "broadcast",
     "cast",
+    "check_all_in_reach",
     "checking",
     "count",
     "elementwise",
     "from_end",
+    "input_statistics",
     "length",
+    "merge_neighbours",
     "refined",
     "stored",
     "with_length",

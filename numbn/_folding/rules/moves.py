@@ -5,7 +5,7 @@ changes nothing.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from ..algebra import FoldError, ScaleShift, ShiftError, rounded
 from . import paths
 from .report import Folded, Kept, Report
 from .roles import CappedRelu, Clamp, Layer, Role, Scaling, along
-from .view import Graph, Node
+from .view import Graph, Node, Value
 
 Rule = Callable[[Graph, Node, Scaling], list[Node]]  # returns the nodes that took the scaling in
 
@@ -50,6 +50,9 @@ def apply_rules(graph: Graph, *, partial: bool, offer_partial: bool = True) -> R
         merge_neighbours(graph)
         while any(sweep(rule) for rule in rules):
             pass
+    for node in graph.nodes:
+        if node.rewritten or node.removed:  # the steps within it are no longer taken
+            _mark_changed(follower.inputs[0] for follower in node.absorbed)
 
     kept = []
     for node in graph:
@@ -80,7 +83,8 @@ def merge_neighbours(graph: Graph) -> None:
 def into_producers(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
     """Fold into the layers or scalings that make the input, through whatever lets it pass."""
     changes: dict[Node, Role] = {}
-    for producer, part in paths.producers(node, scaling).items():
+    parts, values = paths.producers(node, scaling)
+    for producer, part in parts.items():
         match role := producer.role:
             case Layer():
                 changes[producer] = role.before(part.map)
@@ -91,19 +95,21 @@ def into_producers(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
         _rewrite(target, new_role)
         if isinstance(new_role, Scaling) and _norms_in(node):
             target.listed_as = target.listed_as or "vector product"
+    _mark_changed(values)
     graph.remove_keeping_output(node)
     return list(changes)
 
 
 def into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node]:
     """Fold into the layer that reads the output, through transparent nodes, where that is exact."""
-    consumer, layer, channels, clamps, paddings = paths.consumer(node, scaling)
+    consumer, layer, channels, clamps, paddings, values = paths.consumer(node, scaling)
     if clamps:
         clamp = next(iter(clamps))
         raise FoldError(f"{clamp} is in the way. A partial fold can move a positive scale past it")
     if paddings:
         raise ShiftError(paths.zeros_in(paddings[0]))
     _rewrite(consumer, layer.after(channels.pick(scaling).map))
+    _mark_changed(values)
     graph.remove_keeping_input(node)
     return [consumer]
 
@@ -112,7 +118,7 @@ def scale_into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node
     """Move the scale alone into the layer that reads the output, through padding and clamps."""
     if not scaling.scales:
         raise FoldError("it has no scale to move")
-    consumer, layer, channels, clamps, _ = paths.consumer(node, scaling)
+    consumer, layer, channels, clamps, _, values = paths.consumer(node, scaling)
     layer, shifts = layer.scaled_by(channels.pick(scaling).map, "relu" if clamps else None)
     changes: dict[Node, Role] = {consumer: layer}
 
@@ -129,6 +135,7 @@ def scale_into_consumer(graph: Graph, node: Node, scaling: Scaling) -> list[Node
 
     for target, role in changes.items():
         _rewrite(target, role)
+    _mark_changed(values)
     if not shift.any():
         graph.remove_keeping_input(node)
     return [consumer]
@@ -147,6 +154,11 @@ def _is_bias(scaling: Scaling, layer: Layer) -> bool:
 
 def _rewrite(node: Node, role: Role) -> None:
     node.role, node.rewritten = role, True
+
+
+def _mark_changed(values: Iterable[Value]) -> None:
+    for value in values:
+        value.changed = True
 
 
 def _norms_in(node: Node) -> list[str]:

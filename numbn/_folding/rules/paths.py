@@ -5,15 +5,17 @@ scaling, so the walks of a sweep do not overlap, and a sweep takes time linear i
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from ..algebra import FoldError
+from ..algebra import Array, FoldError, about
 from .channels import Channels
-from .roles import Clamp, Concat, Identity, Layer, Rearrange, Resample, Reshape, Scaling, Sum
-from .view import Node, Value
+from .roles import Clamp, Concat, Identity, Layer, Rearrange, Resample, Reshape, Scaling, Sum, along
+from .view import Node, Value, check_same_type
 
 
 @dataclass(eq=False)
@@ -28,8 +30,14 @@ class _Step:
     share: float = 0  # of the shift, which this value takes
 
 
-def producers(node: Node, scaling: Scaling) -> dict[Node, Scaling]:
-    """Walk back to layers and scalings. Return what each must compute, for `node` to go."""
+class Ascent(NamedTuple):
+    """The ways from a scaling back to layers and other scalings."""
+
+    parts: dict[Node, Scaling]  # what each of those must compute besides, for the scaling to go
+    values: list[Value]  # on the way
+
+
+def producers(node: Node, scaling: Scaling) -> Ascent:
     root = _Step(node.inputs[0], Channels.of(scaling), share=1)
     steps, pending = [], [root]
     while pending:
@@ -41,7 +49,29 @@ def producers(node: Node, scaling: Scaling) -> dict[Node, Scaling]:
         step.cost = _cost_of_shift(step, scaling)
     for step in steps:
         _hand_on_shift(step, scaling)
-    return {s.node: s.channels.pick(scaling, s.share) for s in steps if not s.parts}
+    parts = {s.node: s.channels.pick(scaling, s.share) for s in steps if not s.parts}
+    return Ascent(parts, [step.value for step in steps])
+
+
+def input_statistics(node: Node, scaling: Scaling) -> Iterator[tuple[str, Array, Array]]:
+    """Yield the graph inputs that reach a norm with no layer between, and what it has seen of them.
+
+    That is a mean and a standard deviation, in shapes that broadcast over the input.
+    """
+    pending = [_Step(node.inputs[0], Channels.of(scaling))] if scaling.map._has_statistics else []
+    visited = set()
+    while pending:
+        if (step := pending.pop()).value in visited:
+            continue
+        visited.add(step.value)
+        with suppress(FoldError):  # something else is in the way
+            if step.value.producer is None:
+                seen = step.channels.placed(step.value.shape).pick(scaling)
+                mean, deviation = seen.map._mean, seen.map._deviation
+                yield step.value.name, along(mean, seen.axis), along(deviation, seen.axis)
+            elif not isinstance(step.value.producer.role, Sum):
+                step.node = step.value.producer
+                pending += _parts(step, scaling)
 
 
 def _parts(step: _Step, scaling: Scaling) -> list[_Step]:
@@ -106,20 +136,25 @@ class Descent(NamedTuple):
     channels: Channels  # at the layer's input
     clamps: dict[Node, Channels]  # which only a positive scale can pass
     paddings: list[Node]  # which only a scale can pass
+    values: list[Value]  # on the way
 
 
 def consumer(node: Node, scaling: Scaling) -> Descent:
     value, channels = node.output, Channels.of(scaling)
     clamps: dict[Node, Channels] = {}
     paddings: list[Node] = []
+    values = []
     while True:
+        values.append(value)
         node = _sole_consumer(value)
         if value not in node.inputs:  # it is a setting, such as a dropout's ratio
             raise _in_the_way(node)
         match role := node.role:
             case Layer():
+                with about(f"{node} cannot take it"):
+                    check_same_type([value], node.output)
                 channels = channels.on_layer(role.input_axis, role.inputs, value.shape)
-                return Descent(node, role, channels, clamps, paddings)
+                return Descent(node, role, channels, clamps, paddings, values)
             case Clamp():
                 clamps[node] = channels
             case Identity():

@@ -26,6 +26,7 @@ class Layer:
     input_axis: int
     geometry: dict[str, Any] = field(default_factory=dict)  # for `fold.into_next`
     separate_bias: bool = False  # the format adds the bias in a node of its own
+    compute_dtype: np.dtype[Any] | None = None  # if it casts its weight to another type to run
 
     @property
     def inputs(self) -> int:
@@ -38,6 +39,8 @@ class Layer:
 
     def before(self, norm: ScaleShift) -> Self:
         """Return the one layer that computes this layer and then `norm`."""
+        if narrowed := self._narrowed():
+            narrowed.before(norm)
         weight, bias = algebra.into_previous(self.weight, self._channel_bias, norm, self.layout)
         return self._with(weight, bias, norm.scale)
 
@@ -45,6 +48,8 @@ class Layer:
         """Return the one layer that computes `norm` and then this layer."""
         if not norm.shift.any() and norm.scale.all():
             return self.scaled_by(norm, activation=None)[0]  # with no shift, padding is harmless
+        if narrowed := self._narrowed():
+            narrowed.after(norm)
         weight, bias = algebra.into_next(
             self.weight, self._channel_bias, norm, self.layout, **self.geometry
         )
@@ -52,10 +57,22 @@ class Layer:
 
     def scaled_by(self, norm: ScaleShift, activation: str | None) -> tuple[Self, Array]:
         """Take over the scale of the `norm` before this layer. Also return the shift it leaves."""
+        if narrowed := self._narrowed():
+            narrowed.scaled_by(norm, activation)
         weight, shift, _ = algebra.scale_into_next(
             self.weight, norm, self.layout, activation=activation
         )
         return self._with(weight, self._channel_bias), shift
+
+    def _narrowed(self) -> Self | None:
+        """Return the layer in the type that it runs in, if that is narrower than its weight's.
+
+        A fold must pass the checks on range and accuracy in that type too.
+        """
+        dtype = self.compute_dtype or self.dtype
+        if dtype.itemsize >= self.weight.itemsize:
+            return None
+        return replace(self, weight=rounded(self.weight, dtype, "weight"), dtype=dtype)
 
     @property
     def _channel_bias(self) -> Array | None:
@@ -149,6 +166,8 @@ class Scaling:
             # That mean is no longer near the norm's input, and subtracting it would cost accuracy.
             norm = replace(other.norm, mean=np.zeros_like(other.norm.mean))
         merged = Scaling(self.map.then(other.map), self.axis or other.axis, self.dtype, norm)
+        if self.norm is None and self.shifts and other.scales:  # the subtraction now comes last
+            algebra.check_cancellation_alone(merged.map, self.dtype)
         if norm is None:
             merged.as_arithmetic()
         else:

@@ -61,6 +61,13 @@ class TrainingWriter(Writer):
         """Make a vector an output of the graph."""
 
 
+def check_all_in_reach(graph: Graph) -> None:
+    """Refuse a graph with a norm inside a subgraph or a function, which would be left as it is."""
+    if graph.out_of_reach:
+        kept = graph.out_of_reach[0]
+        raise FoldError(f"the norm {kept.norm!r} cannot be converted, as {kept.reason}")
+
+
 def write_training(
     graph: Graph,
     norms: list[StoredNorm],
@@ -71,9 +78,7 @@ def write_training(
     """Return the model in which `norms` use minibatch statistics, and where it gives those out."""
     if eps is not None and not 0 <= eps < math.inf:
         raise FoldError(f"eps must be finite and not negative, got {eps}")
-    if graph.out_of_reach:
-        kept = graph.out_of_reach[0]
-        raise FoldError(f"the norm {kept.norm!r} cannot be converted, as {kept.reason}")
+    check_all_in_reach(graph)
     for norm in norms:
         if any(graph.uses[name] for name in norm.node.writes[1:]):
             raise FoldError(f"{norm.node} cannot be converted: more than its first output is used")

@@ -10,8 +10,10 @@ import numpy as np
 
 from ..algebra import FoldError
 from .report import Kept
-from .roles import Role, output_shape
+from .roles import Layer, Role, output_shape
 from .shapes import Shape, refined
+
+FOLDED = "_folded"  # the suffix of a value whose contents a fold has changed
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -20,7 +22,9 @@ class Value:
     producer: "Node | None" = None
     consumers: "dict[Node, int]" = field(default_factory=dict)  # how often each reads it
     shape: Shape = None
+    dtype: str | None = None  # an adapter states this if its operators can cast their inputs
     pinned: str = ""  # why it must keep its name and contents, as in "is a graph output"
+    changed: bool = False  # a fold has changed its contents, so it must lose its name
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -67,6 +71,13 @@ def checking(node: Node) -> Iterator[None]:
 
 def _malformed(node: Node) -> FoldError:
     return FoldError(f"the graph is corrupt: {node} is malformed")
+
+
+def check_same_type(inputs: Iterable[Value], output: Value) -> None:
+    """Refuse a node that casts. A fold across it would change which type must hold which values."""
+    for value in inputs:
+        if value.dtype and output.dtype and value.dtype != output.dtype:
+            raise FoldError(f"it changes the type of its input, {value.dtype}, to {output.dtype}")
 
 
 class Reading(NamedTuple):
@@ -127,6 +138,8 @@ class Graph:
                 raise FoldError("more than its first output is used")
             inputs = [self.values[name] for name in reading.inputs]
             output = self.values[node.writes[0]]
+            if not isinstance(reading.role, Layer):
+                check_same_type(inputs, output)
             shape = output_shape(reading.role, [value.shape for value in inputs])
         except FoldError as refusal:
             node.obstacle = str(refusal)
@@ -171,8 +184,19 @@ class Graph:
                 node.removed = True
                 pending += node.reads
 
+    def forget_weights(self) -> None:
+        """Drop the roles. Nodes and values form cycles, which Python frees only much later."""
+        for node in self.nodes:
+            node.role = None
+
     def rename(self, old: str, new: str) -> None:
         self._renamed[old] = new
+
+    def rename_changed_values(self) -> None:
+        """Give each changed value a new name, so that no one fetches it for what it used to be."""
+        for value in self.values.values():
+            if value.changed and value.name not in self._renamed:
+                self.rename(value.name, self.fresh_name(value.name + FOLDED))
 
     def final_name(self, name: str) -> str:
         """Return the name under which a value is written."""

@@ -56,6 +56,7 @@ def write_folded(graph: Graph, model: Any, writer_type: type[Writer]) -> Any:
             follower.removed = True
             graph.release(follower.parameters)
             graph.rename(follower.inputs[0].name, node.output.name)  # for who reads its shape
+    graph.rename_changed_values()
 
     writer = writer_type(graph, model)
     for node in graph:

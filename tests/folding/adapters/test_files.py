@@ -239,6 +239,26 @@ def test_verification_writes_nothing_if_the_models_disagree(source, output, monk
     assert_refused(source, output, r"disagrees .* largest difference is 0\.1 in", verify=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_verification_feeds_what_the_first_norm_has_seen(source, output, monkeypatch, dtype):
+    net = Net()
+    net.input("N", 5, 2)
+    net.inputs[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    x = net.op("Transpose", net.op("Cast", "x", to=onnx.TensorProto.FLOAT), perm=[0, 2, 1])
+    y = net.op("BatchNormalization", x, [1, 1], [0, 0], [100, 200], [4, 4])
+    onnx.save(net.model(net.op("Relu", net.op("Conv", y, [[[1], [1]]]))), source)
+    assert fold_file(source, None, verify=True).difference < 1e-4
+
+    def faulty_fold(*arguments):  # on standard inputs, the ReLU would hide this
+        folded, report = fold_with(*arguments)
+        bias = folded.proto.graph.initializer[-1]
+        bias.raw_data = (onnx.numpy_helper.to_array(bias) + np.float32(0.5)).tobytes()
+        return folded, report
+
+    monkeypatch.setattr(_files, "fold_with", faulty_fold)
+    assert_refused(source, output, r"largest difference is 0\.5 in", verify=True)
+
+
 def test_verification_that_cannot_run_is_no_pass(source, output):
     net = Net()
     onnx.save(net.model(net.op("Mystery", net.input(1), domain="com.example")), source)

@@ -576,3 +576,20 @@ def test_a_layer_norm_is_not_taken_for_a_stored_norm():
 def test_recalibrate_is_for_onnx():
     with pytest.raises(TypeError, match="takes an ONNX model"):
         graph.recalibrate(build(fused), [])
+
+
+def test_a_node_whose_value_changes_cannot_be_fetched_by_its_old_name():
+    def net(x):
+        product = tf.nn.conv2d(x, random(1, 1, 4, 4), 1, "VALID", name="conv")
+        hidden = tf.nn.relu(fused(tf.nn.bias_add(product, random(4))), name="hidden")
+        embedding = tf.reshape(fused(hidden), (-1, 100), name="embedding")
+        return tf.matmul(embedding, random(100, 3), name="logits")
+
+    model, x = build(net), random(2, 5, 5, 4)
+    for outputs in ([], ["conv", "embedding"]):
+        folded, _ = checked_fold(model, outputs=outputs)
+        names = {node.name for node in folded.node} & {node.name for node in model.node}
+        assert names & {"conv", "embedding", "hidden", "logits"} == {"hidden", "logits", *outputs}
+        fetches = [f"{name}:0" for name in names]
+        for before, after in zip(run(model, x, fetches), run(folded, x, fetches), strict=True):
+            np.testing.assert_allclose(after, before, 0, 1e-5 * np.abs(before).max())

@@ -116,20 +116,18 @@ def test_the_guards(keras, fold):
     outputs = {
         "activation": norm("activation_")(layers.Dense(4, activation="relu")(x)),
         "axis": norm("axis_", axis=1)(layers.Dense(4)(x)),
-        "training": norm("training_")(layers.Dense(4)(x), training=True),
         "twice": twice(layers.Dense(4)(twice(layers.Dense(4)(x)))),
         "shared": norm("shared_")(shared(shared(x))),
         "causal": layers.Conv1D(4, 2, padding="causal")(norm("causal_")(x)),
         "strided": layers.Conv1DTranspose(4, 1, 2)(norm("strided_")(x)),
         "max": norm("max_")(layers.MaxPooling1D()(layers.Dense(32)(x))),
         "zeros": norm("zeros_")(layers.ZeroPadding1D()(layers.Dense(4)(x))),
-        "wrapped": layers.TimeDistributed(norm("wrapped_"))(layers.Dense(4)(x)),
+        "wrapped": layers.TimeDistributed(keras.Sequential([norm("wrapped_")]))(x),
     }
     _, kept = fold(keras.Model(x, outputs))
     reasons = {
         "activation_": "it ends in 'relu'",
         "axis_": "another axis",
-        "training_": "training=True",
         "twice": "called more than once",
         "shared_": "called more than once",
         "causal_": "the zeros that pad its input",
@@ -202,11 +200,86 @@ def test_a_vocabulary_follows_its_layer_to_a_new_position(keras, fold):
     assert not fold(keras.Model(x, y), np.arange(5)[:, None])[1]
 
 
-def test_a_norm_that_casts_leaves_a_layer_that_does(keras, fold):
+def test_a_norm_stays_where_the_type_changes(keras, fold):
+    layers, half = keras.layers, {"dtype": "mixed_float16"}
+
+    def norm(name, **options):
+        return layers.BatchNormalization(name=name, **options)
+
+    pixels, x = keras.Input((4,), dtype="uint8"), keras.Input((4,))
+    outputs = [
+        layers.Dense(4)(norm("casts_integers")(pixels)),
+        layers.Dense(4, **half)(norm("shields")(x)),
+        norm("widens")(layers.Dense(4, **half)(x)),
+        layers.Dense(4)(layers.Dropout(0.5, **half)(norm("narrowed_on_the_way")(x))),
+        norm("folds", **half)(layers.Dense(4, **half)(x)),
+    ]
+    inputs = [np.uint8([[0, 7, 200, 255]]), np.float32([[1, -2, 3, 0.5]])]
+    _, kept = fold(keras.Model([pixels, x], outputs), inputs, tolerance=2e-3)
+    assert kept.keys() == {"casts_integers", "shields", "widens", "narrowed_on_the_way"}
+    assert all("changes the type of its input" in reason for reason in kept.values())
+
+
+def test_a_norm_stays_if_keras_may_run_it_in_training_mode(keras, fold):
     layers = keras.layers
-    steps = [layers.Dense(4, dtype="mixed_float16"), layers.BatchNormalization(), layers.ELU()]
-    folded, _ = fold(keras.Sequential([keras.Input((4,)), *steps]), tolerance=2e-3)
-    assert classes(folded) == ["Dense", "Activation", "ELU"]
+
+    def pair(name, x, **call):
+        return layers.BatchNormalization(name=name)(layers.Dense(4)(layers.ELU()(x)), **call)
+
+    x, inner = keras.Input((4,)), keras.Input((4,))
+    y = pair("early", x)
+    late = pair("late", pair("itself", y, training=True))
+    beside = pair("beside", y)
+    shielded = keras.Model(inner, pair("shielded", inner))(late, training=False)
+    _, kept = fold(keras.Model(x, [shielded, beside]), tolerance=1e-3)
+    assert kept.keys() == (
+        {"itself", "late", "beside"} if keras.__name__ == "keras" else {"itself"}
+    )
+    assert all("training=True" in reason for reason in kept.values())
+
+
+@pytest.mark.parametrize(("keras", "suffix"), [("keras", ".keras")], indirect=["keras"])
+def test_an_activation_function_is_not_counted_as_a_layer(keras, fold):
+    layers, x = keras.layers, keras.Input((4,))
+    y = keras.activations.relu(layers.BatchNormalization()(layers.Dense(4)(x)))
+    assert not fold(keras.Model(x, layers.ReLU()(layers.Dense(4)(y))))[1]
+
+
+def test_a_layer_that_keeps_its_name_keeps_its_output(keras, fold):
+    layers, norm = keras.layers, keras.layers.BatchNormalization
+    y = x = keras.Input((3,))
+    steps = [layers.Dense(4, name="first"), norm(), layers.ELU(name="first_folded")]
+    steps += [norm(), layers.Dropout(0.5, name="embedding"), layers.Dense(2, name="logits")]
+    for step in steps:
+        y = step(y)
+    folded, _ = fold(model := keras.Model(x, y))
+    names = [layer.name for layer in folded.layers[1:]]
+    assert names == ["first_folded_folded", "first_folded", "embedding_folded", "logits"]
+    before, after = (
+        keras.Model(m.input, m.get_layer("first_folded").output)(np.eye(3)) for m in (model, folded)
+    )
+    assert_allclose(after, before, 0, 1e-5)
+
+
+def test_time_distributed_layers_fold_as_they_do_without_it(keras, fold):
+    layers, norm = keras.layers, keras.layers.BatchNormalization
+    steps = [layers.Conv2D(3, 1, use_bias=False), layers.AveragePooling2D(1), norm(), layers.ELU()]
+    steps += [layers.Conv2D(3, 1), norm(axis=1, name="rows"), layers.ELU()]
+    steps += [norm(axis=3), layers.Flatten(), layers.Dense(3), layers.ELU(), layers.Dense(3)]
+    steps += [norm(axis=1)]
+    model = keras.Sequential([keras.Input((3, 3, 3, 3)), *map(layers.TimeDistributed, steps)])
+    folded, kept = fold(model)
+    assert ["another axis" in reason for reason in kept.values()] == [True]
+    assert len(folded.layers) == len(steps) - 2  # the last norm leaves an Activation
+
+
+@pytest.mark.parametrize("suffix", [".keras"])
+def test_a_layer_that_two_time_distributed_share_takes_no_norm(keras, suffix, tmp_path):
+    layers, x = keras.layers, keras.Input((3, 3))
+    dense = layers.Dense(3)
+    y = layers.BatchNormalization(name="bn")(layers.TimeDistributed(dense)(x))
+    keras.Model(x, layers.TimeDistributed(dense)(y)).save(source := tmp_path / f"model{suffix}")
+    assert [kept.norm for kept in fold_file(source, None).report.kept] == ["bn"]
 
 
 @pytest.mark.parametrize(("keras", "suffix"), [("keras", ".keras")], indirect=["keras"])

@@ -92,13 +92,11 @@ def test_a_weight_that_is_an_input_stays():
     assert_stays(net.model(net.norm(x, 3)), "its weight is not constant")
 
 
-@pytest.mark.parametrize("how", ["DequantizeLinear", "Cast"])
-def test_a_quantized_weight_stays(how):
+def test_integers_that_are_cast_to_a_weight_stay():
     net = Net()
-    integers = net.constant(np.ones((3, 2, 1, 1)), np.int8)
-    weight = net.op(how, integers, to=1) if how == "Cast" else net.op(how, integers, 0.1)
+    weight = net.op("Cast", net.constant(np.ones((3, 2, 1, 1)), np.int8), to=1)
     x = net.op("Conv", net.input("N", 2, 3, 3), weight)
-    assert_stays(net.model(net.norm(x, 3)), "quantiz" if how == "Cast" else "does not evaluate")
+    assert_stays(net.model(net.norm(x, 3)), "fold before quantizing")
 
 
 @pytest.mark.parametrize("opset", [9, 15])
@@ -386,3 +384,16 @@ def test_external_data_that_was_not_loaded_is_not_looked_for(tmp_path):
 def test_anything_but_a_graph_is_a_type_error():
     with pytest.raises(TypeError, match="or a GraphDef, got str"):
         graph.fold("model.onnx")
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_norm_whose_mean_would_cost_the_next_layer_its_digits_stays(partial):
+    net = Net()
+    y = net.op("BatchNormalization", net.input("N", 2), [1, 1], [0, 0], [2015, 2015], [1, 1])
+    assert_stays(net.model(net.op("Gemm", y, net.random(2, 2))), "mean is large", partial=partial)
+
+
+def test_subtracting_a_large_mean_stays_ahead_of_the_scale():
+    net = Net()
+    model = net.model(net.op("Mul", net.op("Sub", net.input("N", 2), [1e6, 1e6]), [0.3, 0.7]))
+    checked_fold(model, {"x": np.float32([[1e6 + 1, 1e6 - 2]])})

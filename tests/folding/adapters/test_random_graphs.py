@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from .onnx_models import Net, checked_fold, helper, onnx
+from numbn import graph
+
+from .onnx_models import Net, checked_fold, helper, onnx, random_inputs, run
 
 
 class RandomNet(Net):
@@ -217,6 +219,26 @@ def random_model(seed, steps):
 @given(seed=st.integers(0, 2**32), steps=st.integers(2, 16), partial=st.booleans())
 def test_folding_keeps_the_outputs_and_reaches_a_fixed_point(seed, steps, partial):
     checked_fold(random_model(seed, steps), partial=partial)
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_every_value_that_keeps_its_name_keeps_its_contents(partial):
+    def values(model, inputs):
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        names = [name for node in model.graph.node for name in node.output]
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        return dict(zip(names, run(model, inputs), strict=True))
+
+    renamed = 0
+    for seed in range(60):
+        inputs = random_inputs(model := random_model(seed, 10))
+        before, after = (values(m, inputs) for m in (model, graph.fold(model, partial=partial)[0]))
+        renamed += sum(name.endswith("_folded") for name in after)
+        for name in before.keys() & after.keys():
+            tolerance = 1e-5 * max(np.abs(before[name]).max(), 1)
+            np.testing.assert_allclose(after[name], before[name], 0, tolerance, err_msg=name)
+    assert renamed >= 10
 
 
 @pytest.mark.huge

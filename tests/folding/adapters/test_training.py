@@ -146,6 +146,7 @@ def test_a_statistic_that_doubles_as_another_array_gets_its_own():
     ("batches", "message"),
     [
         ([], "no data"),
+        ([{"x": np.zeros((1, 2))}], "sees one value in each channel"),
         (
             [{"image": np.zeros((2, 2))}],
             r"batch 1 has \['image'\], but the model's inputs are \['x'\]",
@@ -158,3 +159,25 @@ def test_a_statistic_that_doubles_as_another_array_gets_its_own():
 def test_bad_data_is_refused(batches, message):
     with pytest.raises(FoldError, match=message):
         graph.recalibrate(one_norm(2), batches)
+
+
+@pytest.mark.parametrize("batch", ["N", 1, 7])
+def test_deep_statistics_are_those_of_all_the_data_in_any_order_and_batches(batch):
+    net = Net()
+    x = net.input(batch, 3)
+    weight = rng.standard_normal((3, 3))
+    y = net.op("MatMul", net.op("Relu", net.plain_norm(x, [2, -1, 1], 0.5)), weight)
+    model = net.model(net.norm(net.op("Add", y, net.plain_norm(x, [1, 1, 1])), 3))
+    data = np.concatenate([rng.normal(-3, 1, (20, 3)), rng.normal(3, 1, (20, 3))])  # by class
+
+    def batches():  # in one buffer, as loaders may
+        buffer = np.empty((10, 3), np.float32)
+        for buffer[:] in np.split(data, 4):
+            yield {"x": buffer}
+
+    h = (data - data.mean(0)) / data.std(0)
+    z = (h * [2, -1, 1] + 0.5).clip(0) @ weight + h
+    expected = [[values.mean(0), values.var(0)] for values in (data, data, z)]
+    np.testing.assert_allclose(
+        statistics(graph.recalibrate(model, batches())), expected, 1e-5, 1e-6
+    )

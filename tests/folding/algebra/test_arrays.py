@@ -363,3 +363,34 @@ REFUSALS = {
 def test_a_refusal_gives_its_reason(reason):
     with pytest.raises(FoldError, match=reason):
         REFUSALS[reason]()
+
+
+class TestLargeMeans:
+    """A fold into the next layer may cost the layer's type a third of its digits."""
+
+    @staticmethod
+    def into_next(dtype, mean, deviation=1.0, weight=((1, -1, 2),)):
+        norm = ScaleShift.from_batch_norm(1, 0, np.ones(3) * mean, deviation**2, eps=0)
+        return fold.into_next(np.array(weight, dtype), None, norm, AFFINE)
+
+    @pytest.mark.parametrize(
+        ("dtype", "limit"), zip(FLOATS, [12.7, 6.35, 256, 2.08e5], strict=True)
+    )
+    def test_the_limit(self, dtype, limit):
+        _, bias = self.into_next(dtype, 0.9 * limit)
+        assert_allclose(bias.astype(float), -1.8 * limit, 2**-8)
+        with pytest.raises(FoldError, match=f"mean is large.* limit for {np.dtype(dtype).name}"):
+            self.into_next(dtype, 1.1 * limit)
+
+    def test_a_channel_counts_by_its_weight(self):
+        self.into_next(np.float16, [0, 0, 100], weight=[[1, 1, 0.01]])
+        with pytest.raises(FoldError, match="mean is large"):
+            self.into_next(np.float16, [0, 0, 100], weight=[[1, 1, 0.01], [0.01, 0.01, 1]])
+
+    def test_inputs_that_the_layers_type_cannot_hold_are_refused(self):
+        with pytest.raises(FoldError, match="which float16 cannot hold"):
+            self.into_next(np.float16, 0, deviation=2e4, weight=[[1e3, 1e3, 1e3]])
+
+    def test_a_fold_into_the_layer_before_cancels_nothing_new(self):
+        norm = ScaleShift.from_batch_norm(1, 0, [1000], [1], eps=0)
+        assert fold.into_previous(np.float16([[2]]), np.float16([1000]), norm, AFFINE) == (2, 0)

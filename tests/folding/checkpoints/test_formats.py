@@ -213,6 +213,15 @@ class TestHdf5:
             assert file["conv.weight"].attrs["unit"] == 3
             assert file["conv.weight"].compression == options[storage].get("compression")
 
+    def test_groups_past_the_limit_of_depth_are_refused(self, h5py, source):
+        with h5py.File(source, "r+") as file:
+            file.create_group("a/" * 64)
+        assert fold.file(source, None, plan("conv:bn")).folded
+        with h5py.File(source, "r+") as file:
+            file.create_group("a/" * 65)
+        with pytest.raises(FoldError, match="deeper than the limit of 64"):
+            fold.file(source, None, plan("conv:bn"))
+
     @pytest.mark.parametrize("link", ["hard", "soft", "group"])
     def test_links_are_ties(self, h5py, source, link):
         with h5py.File(source, "r+") as file:
@@ -278,7 +287,7 @@ class TestPyTorch:
         x = torch.eye(3).double()
         expected = model(x)
 
-        checkpoint = torch.load(folded(source, plan("0:1")))
+        checkpoint = torch.load(folded(source, plan("0:1"), keep_norms=False))
         model[0], model[1] = torch.nn.Linear(3, 4).double(), torch.nn.Identity()
         assert checkpoint["state_dict"]._metadata["module.1"] == {"version": 2}
         wrapped.load_state_dict(checkpoint.pop("state_dict"))
@@ -288,7 +297,7 @@ class TestPyTorch:
     def test_parameters_stay_parameters_and_odd_tensors_come_through(self, torch, model, tmp_path):
         odd = {"sparse": torch.eye(2).to_sparse(), "float8": torch.ones(2).to(torch.float8_e5m2)}
         torch.save(model.state_dict(keep_vars=True) | odd, tmp_path / "model.pt")
-        result = torch.load(folded(tmp_path / "model.pt", plan("0:1")))
+        result = torch.load(folded(tmp_path / "model.pt", plan("0:1"), keep_norms=False))
         assert isinstance(result["0.bias"], torch.nn.Parameter)
         assert (result["sparse"].is_sparse, result["float8"].dtype) == (True, torch.float8_e5m2)
 

@@ -46,9 +46,9 @@ def saved(model, path, **options):
     return path
 
 
-def assert_loads(model, target, pair, folder, **options):
+def assert_loads(model, target, pair, folder, keep_norms=False):
     source, output = saved(model, folder / "in.weights.h5"), folder / "out.weights.h5"
-    fold.file(source, output, plan(pair, eps=1e-3), **options)
+    fold.file(source, output, plan(pair, eps=1e-3), keep_norms=keep_norms)
     target(X)
     target.load_weights(output)
     np.testing.assert_allclose(target.predict_on_batch(X), model.predict_on_batch(X), 1e-5, 1e-5)
@@ -92,7 +92,7 @@ def test_a_subclass_of_the_norm_is_renumbered(tmp_path):
 
 def test_norms_with_layers_inside_are_not_renumbered(tmp_path):
     model = sequence(layers.Dense(4), NormAndActivation(), NormAndActivation())
-    with pytest.raises(FoldError, match=r"have layers inside.*--keep-norms"):
+    with pytest.raises(FoldError, match=r"have layers inside.*leave out --no-keep-norms"):
         assert_loads(model, None, "layers/dense:layers/norm_and_activation", tmp_path)
 
 
@@ -113,7 +113,7 @@ def test_the_gaps_that_attributes_leave_are_kept(tmp_path):
 
 
 def test_a_folded_attribute_that_may_have_left_a_gap_needs_the_norms_kept(tmp_path):
-    with pytest.raises(FoldError, match=r"counted a folded norm.*--keep-norms"):
+    with pytest.raises(FoldError, match=r"counted a folded norm.*leave out --no-keep-norms"):
         assert_loads(by_attributes(), None, "dense:bn", tmp_path)
     assert_loads(by_attributes(), by_attributes(), "dense:bn", tmp_path, keep_norms=True)
 
@@ -129,3 +129,50 @@ def test_an_own_name_that_is_another_layers_path_is_explained(tmp_path):
     )
     with pytest.raises(FoldError, match="It is the own name of 'layers/dense_1'"):
         assert_loads(model, None, "dense:batch_normalization", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("members", "pair", "floats", "problem"),
+    [
+        (("BatchNormalization", "Dense"), {"direction": "next"}, 22, "has no bias"),
+        (("Dense", "BatchNormalization"), {}, 19, "has only two arrays"),
+    ],
+)
+def test_a_renamed_first_shard_is_refused(tmp_path, members, pair, floats, problem):
+    def model():
+        return sequence(*(getattr(layers, name)(*[3] * (name == "Dense")) for name in members))
+
+    saved(model(), tmp_path / "m.weights.json", max_shard_size=4 * floats / 2**30).unlink()
+    shard = (tmp_path / "m_00000.weights.h5").rename(tmp_path / "renamed.weights.h5")
+    pairs = plan(("layers/dense:layers/batch_normalization", pair))
+    with pytest.raises(FoldError, match=f"{problem}, and may be where a renamed shard ends"):
+        fold.file(shard, None, pairs)
+    assert fold.file(saved(model(), tmp_path / "whole.weights.h5"), None, pairs).folded
+
+
+def test_a_whole_file_whose_last_layer_has_no_bias_folds_if_the_plan_says_so(tmp_path):
+    model = ByAttributes(conv=layers.Dense(4, use_bias=False), bn=layers.BatchNormalization())
+    source, expected = saved(model, tmp_path / "in.weights.h5"), model(X)
+    with pytest.raises(FoldError, match='"whole": true'):
+        fold.file(source, None, plan("conv:bn", eps=1e-3))
+    fold.file(
+        source, tmp_path / "out.weights.h5", plan("conv:bn", eps=1e-3, whole=True), keep_norms=True
+    )
+    model.load_weights(tmp_path / "out.weights.h5")
+    np.testing.assert_allclose(model(X), expected, 1e-5, 1e-5)
+
+
+def test_by_default_the_file_fits_only_the_unchanged_model_even_with_branches(tmp_path):
+    def model():
+        x = keras.Input((3,))
+        a, b = layers.Dense(4, use_bias=False, name="a")(x), layers.Dense(4, use_bias=False)(x)
+        a = layers.BatchNormalization(name="bn")(a)
+        return keras.Model(x, layers.Add()([a, layers.ReLU()(b)]))
+
+    source = saved(original := model(), tmp_path / "in.weights.h5")
+    fold.file(
+        source, output := tmp_path / "out.weights.h5", plan("a:bn", eps=1e-3), keep_norms=True
+    )
+    (unchanged := model()).load_weights(output)
+    np.testing.assert_allclose(unchanged(X), original(X), 1e-5, 1e-5)
+    np.testing.assert_array_equal(unchanged.get_layer("bn").gamma, np.ones(4))

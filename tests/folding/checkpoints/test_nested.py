@@ -76,7 +76,7 @@ class TestMsgpack:
         msgpack = pytest.importorskip("msgpack")
         rest = {"scalar": msgpack.ExtType(3, b"any"), "bytes": b"\xff", "list": [np.ones(2)]}
         source = save(tmp_path / "model.msgpack", variables() | rest)
-        fold.file(source, tmp_path / "out.msgpack", plan("fc:bn", eps=0))
+        fold.file(source, tmp_path / "out.msgpack", plan("fc:bn", eps=0), keep_norms=False)
         arrays = {"kernel": np.array([[1.5]]), "bias": np.array([-0.5])}
         expected = save(tmp_path / "expected.msgpack", FOLDED | {"params": {"fc": arrays}} | rest)
         assert (tmp_path / "out.msgpack").read_bytes() == expected.read_bytes()
@@ -96,7 +96,9 @@ class TestMsgpack:
         monkeypatch.setattr("numbn._folding.checkpoints.formats.msgpack._CHUNK_BYTES", 10)
         arrays = state(ml_dtypes.bfloat16, conv=(4, 3, 1), bn=4)
         (tmp_path / "in.msgpack").write_bytes(serialization.msgpack_serialize(arrays))
-        fold.file(tmp_path / "in.msgpack", tmp_path / "out.msgpack", plan("conv:bn"))
+        fold.file(
+            tmp_path / "in.msgpack", tmp_path / "out.msgpack", plan("conv:bn"), keep_norms=False
+        )
         data, expected = (
             (tmp_path / "out.msgpack").read_bytes(),
             fold.weights(arrays, plan("conv:bn")),
@@ -149,12 +151,17 @@ class TestLinen:
         old, like = (trained(jax.eval_shape(net(n).init, jax.random.key(0), X)) for n in (1, 0))
         if form == "file":
             (source := tmp_path / "in.msgpack").write_bytes(flax.serialization.to_bytes(old))
-            fold.file(source, output := tmp_path / "out.msgpack", fold.suggest(source, eps=1e-5))
+            fold.file(
+                source,
+                output := tmp_path / "out.msgpack",
+                fold.suggest(source, eps=1e-5, trust_names=True),
+                keep_norms=False,
+            )
             new = flax.serialization.from_bytes(like, output.read_bytes())
         else:
             forms = {"frozen": flax.core.freeze, "tuples": flax.traverse_util.flatten_dict}
             shape = forms.get(form, dict)
-            new, _ = fold.weights(shape(old), fold.suggest(shape(old), eps=1e-5))
+            new, _ = fold.weights(shape(old), fold.suggest(shape(old), eps=1e-5, trust_names=True))
             assert jax.tree.structure(new) == jax.tree.structure(shape(like))
             new = flax.traverse_util.unflatten_dict(new) if form == "tuples" else new
         assert_allclose(net(False).apply(new, X), net(True).apply(old, X), 1e-5, 1e-5)
@@ -184,7 +191,9 @@ class TestNnx:
         forms = {"pure": nnx.to_pure_dict, "flat": lambda state: dict(nnx.to_flat_state(state))}
         shape = forms.get(form, copy.copy)
         old = shape(nnx.state(model))
-        new, report = fold.weights(old, fold.suggest(old, eps=1e-5), keep_norms=keep_norms)
+        new, report = fold.weights(
+            old, fold.suggest(old, eps=1e-5, trust_names=True), keep_norms=keep_norms
+        )
         assert len(report.folded) == 2
         assert jax.tree.structure(new) == jax.tree.structure(shape(nnx.state(target)))
         nnx.update(target, nnx.from_flat_state(new) if form == "flat" else new)

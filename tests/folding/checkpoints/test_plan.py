@@ -49,7 +49,7 @@ def test_eps_may_be_any_real_number(eps, tmp_path):
     expected, report = fold.weights(ARRAYS, plan("conv:bn", eps=float(eps)), keep_norms=True)
     np.testing.assert_equal(arrays, expected)
     assert record == report
-    suggested = fold.suggest(state(conv1=(4, 3, 3, 3), bn1=4), eps=eps)
+    suggested = fold.suggest(state(conv1=(4, 3, 3, 3), bn1=4), eps=eps, trust_names=True)
     assert json.loads(json.dumps(suggested))["pairs"][0]["eps"] == float(eps)
 
 

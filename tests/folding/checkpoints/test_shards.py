@@ -156,7 +156,7 @@ def test_no_shard_is_written_over_an_input_or_without_force(index, tmp_path):
 @pytest.mark.parametrize("stop", ["SIGKILL", "SIGTERM"])
 def test_the_command_stopped_at_any_step_leaves_the_old_model_or_the_new(index, stop):
     fold.file(index, index.with_name("out.json"), plan("conv*:bn*", eps=0.5))
-    old, new = load(index.with_name("out.json")), fold.weights(ARRAYS, PLAN)[0]
+    old, new = load(index.with_name("out.json")), fold.weights(ARRAYS, PLAN, keep_norms=True)[0]
     command = f"fold {INDEX} -o out.json --eps 1e-5 --pair conv*:bn* --force".split()
     results = stopped_at_each_step(index.parent, f"main({command})", getattr(signal, stop))
 

@@ -7,7 +7,10 @@ from .models import state
 
 
 def suggested(arrays, section="pairs"):
-    return [f"{pair['layer']}:{pair['norm']}" for pair in fold.suggest(arrays, eps=1e-5)[section]]
+    return [
+        f"{pair['layer']}:{pair['norm']}"
+        for pair in fold.suggest(arrays, eps=1e-5, trust_names=True)[section]
+    ]
 
 
 def resnet18():
@@ -42,7 +45,7 @@ def test_one_misfit_drops_the_whole_naming_rule():
     arrays = state(
         norm1=8, conv1=(4, 8, 1, 1), norm2=4, conv2=(4, 4, 3, 3), norm3=4, conv3=(8, 4, 1, 1)
     )
-    plan = fold.suggest(arrays, eps=1e-5)
+    plan = fold.suggest(arrays, eps=1e-5, trust_names=True)
     assert plan["pairs"] == plan["unsure"] == []
     assert ["pre-activation" in entry["note"] for entry in plan["unpaired"]] == [True] * 3
 
@@ -60,7 +63,9 @@ def test_pre_activation_blocks_of_one_width_are_not_offered_as_safe(inputs):
         "blocks.0.conv1:blocks.0.bn1",
         "blocks.1.conv1:blocks.1.bn1",
     ]
-    assert len(fold.weights(arrays, fold.suggest(arrays, eps=1e-5))[1].folded) == 1
+    assert (
+        len(fold.weights(arrays, fold.suggest(arrays, eps=1e-5, trust_names=True))[1].folded) == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,6 +135,7 @@ def test_a_deconv_gets_its_groups_and_a_possible_one_is_unsure():
     plan = fold.suggest(
         state(deconv1=(4, 3, 4, 4), bn1=6, conv2=(6, 6, 2, 2), bn2=6, conv0=(4, 3, 3, 3), bn0=4),
         eps=0,
+        trust_names=True,
     )
     assert [(pair["kind"], pair["groups"]) for pair in plan["pairs"]] == [
         ("conv", 1),

@@ -253,8 +253,42 @@ def test_the_work_grows_in_step_with_the_number_of_layers():
         sizes = {"conv": (4, 3, 1), "bn": 4}
         arrays = state(**{f"{name}{n}": sizes[name] for n in range(layers) for name in sizes})
         with cProfile.Profile() as profile:
-            assert len(fold.weights(arrays, fold.suggest(arrays, eps=1e-5))[1].folded) == layers
+            assert (
+                len(
+                    fold.weights(arrays, fold.suggest(arrays, eps=1e-5, trust_names=True))[1].folded
+                )
+                == layers
+            )
         return sum(entry.callcount for entry in profile.getstats())
 
     calls(1)  # compiles the regular expressions
     assert calls(200) < 10.5 * calls(20)
+
+
+@pytest.mark.parametrize("key", ["fc.lora.a", "fc.quantizer.observer.scale", "fc/lora/a"])
+def test_an_array_anywhere_under_a_layer_bars_its_fold(key):
+    arrays = state(fc=(4, 3), bn=4) | {key: np.ones(2), "fc2.gain": np.ones(2)}
+    with pytest.raises(FoldError, match=f"{key!r} plays an unknown part"):
+        fold.weights(arrays, plan("fc:bn"))
+    assert key in fold.suggest(arrays, eps=0, trust_names=True)["unsure"][0]["note"]
+    del arrays[key]
+    assert fold.weights(arrays, plan("fc:bn"))[1].folded
+
+
+def test_a_paired_norm_may_lie_inside_its_layer():
+    nested = fold.weights(state(fc=(4, 3), fc__norm=4), plan("fc:fc.norm"))[0]
+    np.testing.assert_equal(nested, fold.weights(state(fc=(4, 3), bn=4), plan("fc:bn"))[0])
+
+
+def test_a_report_prints_a_line_for_each_norm():
+    _, report = fold.weights(state(fc=(4, 3), bn=4, last=5), plan("fc:bn"))
+    lines = ["folded 'bn' into 'fc'", "kept 'last': no pair names it", "1 folded, 1 kept"]
+    assert str(report).splitlines() == lines
+
+
+def test_a_zero_scale_before_a_layer_without_a_bias_cannot_stay_neutral():
+    arrays = state(bn=3, fc=(4, 3)) | {"bn.weight": np.float32([1, 0, 1])}
+    pairs = plan(("fc:bn", {"direction": "next"}))
+    with pytest.raises(FoldError, match="use --no-keep-norms"):
+        fold.weights(arrays, pairs, keep_norms=True)
+    assert not fold.weights(arrays, pairs)[0]["fc.weight"][:, 1].any()

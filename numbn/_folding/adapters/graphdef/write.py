@@ -45,7 +45,7 @@ class Writer(TrainingWriter):
         if layer.bias is None:
             self._like(node.source, y, inputs)
             return
-        product = self.graph.fresh_name(f"{y}/product") if y == node.name else node.name
+        product = self.graph.fresh_name(f"{node.name}/product")
         self._like(node.source, product, inputs)
         channels = length(self.graph.shape(node.reads[0]), layer.axis)  # only they show the groups
         if layer.layout.groups > 1 or (layer.layout.kind == "conv" and channels is None):

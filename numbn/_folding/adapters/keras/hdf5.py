@@ -6,13 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import h5py
-import numpy as np
 
-from ...._common import named
-from ...algebra import Array, FoldError
+from ... import hdf5
+from ...algebra import Array
 from . import limits
-
-_BFLOAT16 = "bfloat16"  # HDF5 has none. Keras stores two opaque bytes, and this in an attribute
 
 
 class Dataset(NamedTuple):
@@ -45,31 +42,20 @@ class Group:
 
 def read(file: h5py.File, file_size: int) -> Group:
     """Read all but the arrays. Refuse what points elsewhere, or declares too much."""
-    root, declared, seen = Group(), 0, set()
-    pending = [("", root, 0)]
-    while pending:
-        path, group, depth = pending.pop()
-        source = file[path or "/"]
-        if depth > limits.DEPTH:
-            raise limits.too_deep("weights are")
-        if (address := h5py.h5o.get_info(source.id).addr) in seen:
-            raise FoldError(f"{path!r} is a second name for a group, which Keras never writes")
-        seen.add(address)
-        group.attributes = {name: _attribute(source, name) for name in source.attrs}
-        for name in source:
-            inner = f"{path}/{name}"
-            if not isinstance(source.get(name, getlink=True), h5py.HardLink):
-                raise FoldError(f"{inner!r} is a link, which is never followed")
-            if isinstance(item := source[name], h5py.Group):
-                group.members[name] = member = Group()
-                pending.append((inner, member, depth + 1))
-            elif item.external or item.is_virtual:
-                raise FoldError(f"{inner!r} keeps its data in another file, which is never read")
-            else:
-                group.members[name] = Dataset(file, inner, item.shape)
-                declared += math.prod(item.shape) * item.dtype.itemsize
-                limits.check_declared(declared, file_size)
-    return root
+    groups, declared = {"": Group(_attributes(file))}, 0
+    for path, item in hdf5.walk(file, limits.DEPTH):
+        parent, _, name = path.rpartition("/")
+        if isinstance(item, h5py.Group):
+            groups[parent].members[name] = groups[path] = Group(_attributes(item))
+        else:
+            groups[parent].members[name] = Dataset(file, path, item.shape)
+            declared += math.prod(item.shape) * item.dtype.itemsize
+            limits.check_declared(declared, file_size)
+    return groups[""]
+
+
+def _attributes(source: h5py.Group) -> dict[str, Any]:
+    return {name: _attribute(source, name) for name in source.attrs}
 
 
 def _attribute(source: h5py.Group, name: str) -> Any:
@@ -86,12 +72,7 @@ def text(attribute: str | bytes) -> str:
 
 
 def load(weight: Weight) -> Array:
-    if not isinstance(weight, Dataset):
-        return weight
-    dataset = weight.file[weight.path]
-    array = np.asarray(dataset[()])
-    is_bfloat16 = array.dtype == "V2" and dataset.attrs.get("dtype") == _BFLOAT16
-    return array.view(named(_BFLOAT16)) if is_bfloat16 else array
+    return hdf5.load(weight.file[weight.path]) if isinstance(weight, Dataset) else weight
 
 
 def image(root: Group) -> bytes:
@@ -108,7 +89,7 @@ def _write(group: Group, target: h5py.Group) -> None:
             _write(member, target.require_group(name))
         elif isinstance(member, Dataset):
             target.copy(member.file[member.path], target, name)
-        elif member.dtype.name == _BFLOAT16:
-            target.create_dataset(name, data=member.view("V2")).attrs["dtype"] = _BFLOAT16
+        elif member.dtype.name == hdf5.BFLOAT16:
+            target.create_dataset(name, data=member.view("V2")).attrs["dtype"] = hdf5.BFLOAT16
         else:
             target[name] = member

@@ -16,5 +16,5 @@ def check_declared(declared: int, file_size: int) -> None:
         )
 
 
-def too_deep(what: str) -> FoldError:
-    return FoldError(f"its {what} nested deeper than the limit of {DEPTH} levels")
+def too_deep() -> FoldError:
+    return FoldError(f"its config is nested deeper than the limit of {DEPTH} levels")

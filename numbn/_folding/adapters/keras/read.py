@@ -11,6 +11,7 @@ from .topology import INPUT, NORM, WEIGHTED, Call, Layer, Model, Tensor, objects
 Stage: TypeAlias = Literal["depthwise", "transpose", "main", "activation"]
 
 _SHARED = "it belongs to another model too"
+_AFTER_TRAINING = "it may run after a call with training=True, which Keras 3 passes on to it"
 
 
 class Step(NamedTuple):
@@ -29,6 +30,9 @@ def read(model: Model, outputs: list[str]) -> Graph:
         graph.keep_output(name)
     for name, shape in builder.shapes.items():
         graph.values[name].shape = shape
+    for name, dtype in builder.dtypes.items():
+        graph.values[name].dtype = dtype
+    _keep_norms_after_training_calls(graph, builder.training, builder.shielded)
     for node in graph:
         with checking(node):
             _prepare(graph, node)
@@ -50,6 +54,9 @@ class _Builder:
         self.nodes: list[Node] = []
         self.outputs: list[str] = []
         self.shapes: dict[str, Shape] = {}  # as the file records them
+        self.dtypes: dict[str, str] = {}
+        self.training: list[Node] = []  # the calls that switch Keras 3 to training
+        self.shielded: set[Node] = set()  # those in a nested model whose call switches it back
         self._names: defaultdict[Call, dict[int, str]] = defaultdict(dict)
         self._taken: Counter[str] = Counter()
 
@@ -80,13 +87,20 @@ class _Builder:
     ) -> None:
         obstacle = obstacle or max(call.obstacle for call in layer.calls)
         x = reads[layer.calls[0]]
-        if len(layer.calls) == len(x) == len(body.inputs) == len(body.outputs) == 1:
-            self._add_call(layer.calls[0], self.add(body, x[0], obstacle), obstacle)
+        is_inlined = len(layer.calls) == len(x) == len(body.inputs) == len(body.outputs) == 1
+        first_node, training_calls = len(self.nodes), len(self.training)
+        outputs = self.add(body, x[0] if is_inlined else None, obstacle)
+        trains_inside = len(self.training) > training_calls
+        if not trains_inside and all(call.training is False for call in layer.calls):
+            self.shielded.update(self.nodes[first_node:])
+        if is_inlined:
+            self._add_call(layer.calls[0], outputs, obstacle)
             return
-        outputs = self.add(body, None, obstacle)
         for call in layer.calls:
             self._add_call(call, reads[call], "it has several calls, inputs or outputs")
             self.nodes[-1].after = outputs  # for their shapes
+            if trains_inside:
+                self.training.append(self.nodes[-1])
 
     def _add_call(self, call: Call, reads: list[str], obstacle: str) -> None:
         layer = call.layer
@@ -99,6 +113,8 @@ class _Builder:
             step = Step(layer, stage, obstacle)
             self.nodes.append(Node(layer.path, layer.entry["class_name"], step, reads, names))
             reads = names
+        if call.training:
+            self.training.append(self.nodes[-1])
         if layer.family == NORM and call is layer.calls[0]:
             self.nodes[-1].listed_as = "norm"
 
@@ -108,6 +124,8 @@ class _Builder:
             names[tensor.output] = self._fresh(f"{names[0]}[{tensor.output}]")
         if tensor.shape:
             self.shapes[names[tensor.output]] = tensor.shape
+        if tensor.dtype:
+            self.dtypes[names[tensor.output]] = tensor.dtype
         return names[tensor.output]
 
     def _fresh(self, wish: str) -> str:
@@ -117,6 +135,22 @@ class _Builder:
             name = f"{wish}:{self._taken[wish]}"
         self._taken[name] = 0
         return name
+
+
+def _keep_norms_after_training_calls(graph: Graph, calls: list[Node], shielded: set[Node]) -> None:
+    """Keras 3 passes one call's `training=True` on to every layer that runs later, in any branch.
+
+    Only a norm that feeds all such `calls` is sure to run before them.
+    """
+    bits = {call: 1 << number for number, call in enumerate(dict.fromkeys(calls))}
+    every_call = (1 << len(bits)) - 1
+    feeds: defaultdict[Node | None, int] = defaultdict(int)
+    for node in reversed(graph.nodes) if calls else ():
+        for name in node.reads:
+            feeds[graph.values[name].producer] |= feeds[node] | bits.get(node, 0)
+        layer, _, obstacle = node.source
+        if layer.family == NORM and feeds[node] != every_call and node not in shielded:
+            node.source = node.source._replace(obstacle=obstacle or _AFTER_TRAINING)
 
 
 def _stages(layer: Layer) -> list[Stage]:
@@ -131,7 +165,7 @@ def _stages(layer: Layer) -> list[Stage]:
 
 
 def _prepare(graph: Graph, node: Node) -> None:
-    """Add what the config tells of the shapes around a node, and check its weights by them."""
+    """Add the shapes and types around a node, and check its weights against those shapes."""
     layer, stage, obstacle = node.source
     if layer.family == NORM and len(layer.calls) == len(node.reads) == 1:
         x, built = graph.values[node.reads[0]], layer.entry.get("build_config") or {}
@@ -148,6 +182,9 @@ def _prepare(graph: Graph, node: Node) -> None:
         shape = weightless.output_shape(layer, shapes)
     output = graph.values[node.writes[0]]
     output.shape = refined(output.shape, shape)
+    sources = (layer.body and node.after) or node.reads
+    dtypes = [graph.values[name].dtype for name in sources]
+    output.dtype = weightless.output_dtype(layer, dtypes, recorded=output.dtype)
 
     if layer.family in WEIGHTED and stage == _stages(layer)[0] and not weighted.obstacle(layer):
         is_stored_elsewhere = obstacle == _SHARED and not layer.weights
@@ -169,15 +206,15 @@ def _role(graph: Graph, node: Node) -> Role | None:
         return _weighted(layer, stage, shapes)
     if len(shapes) > 1:
         return weightless.merge(layer, shapes)
-    if layer.family == INPUT:  # of a nested model, which adapts an input of another rank or type
+    if layer.family == INPUT:  # of a nested model, which adapts an input of another rank
         declared = graph.shape(node.writes[0])
         same_rank = not declared or len(declared) == len(shapes[0] or ())
-        return Identity() if same_rank and "float" in layer.policy else None
+        return Identity() if same_rank else None
     if layer.body:
         return Identity()
-    return (
-        weightless.channels_to_end(shapes[0]) if stage == "transpose" else weightless.single(layer)
-    )
+    if stage == "transpose":
+        return weightless.channels_to_end(shapes[0] and shapes[0][bool(layer.inner) :])
+    return weightless.single(layer)
 
 
 def _weighted(layer: Layer, stage: Stage, shapes: list[Shape]) -> Role:

@@ -58,9 +58,10 @@ class ByPosition(Storage):
             raise misfit(f"{model.owner.name!r} has no layer for {min(extra)!r}")
         for layer, key in keys.items():
             self._groups[layer] = listed.group(key)
-            own = listed.group(f"{key}/vars")
-            if (label := text(own.attributes.get("name", layer.name))) != layer.name:
+            label = listed.group(f"{key}/vars").attributes.get("name", layer.name)
+            if (label := text(label)) != layer.name:
                 raise misfit(f"in the place of {layer.path!r} are those of {label!r}")
+            own = listed.group(f"{key}/layer/vars" if layer.inner else f"{key}/vars")
             numbered = [own.weight(str(index)) for index in range(len(own.members))]
             if layer.body:
                 self._find(layer.body)
@@ -74,15 +75,29 @@ class ByPosition(Storage):
             members.pop("optimizer", None)
             listed = {key: self._group(inner, inner.body) for inner, key in _keys(body)}
             members[self._list] = Group({}, {k: g for k, g in listed.items() if g.members})
-        elif layer.weights is not None and "vars" in members:
-            numbered = {str(index): weight for index, weight in enumerate(layer.weights)}
-            members["vars"] = Group(old.group("vars").attributes, {**numbered})
+        elif not layer.inner:
+            members = _with_weights(old, layer.weights)
+        elif layer.entry["class_name"] != "TimeDistributed":  # it was a norm, and is now idle
+            members.pop("layer", None)
+        elif "layer" in members:
+            members["layer"] = Group({}, _with_weights(old.group("layer"), layer.weights))
+        if isinstance(own := members.get("vars"), Group) and "name" in own.attributes:
+            members["vars"] = Group(own.attributes | {"name": layer.name}, own.members)
         return Group(old.attributes, members)
 
     def _paths(self, model: Model, prefix: str) -> Iterator[tuple[Layer, str]]:
         for layer, key in _keys(model):
             yield layer, (path := f"{prefix}{self._list}/{key}")
             yield from self._paths(layer.body, f"{path}/") if layer.body else ()
+
+
+def _with_weights(group: Group, weights: list[Weight] | None) -> dict[str, Group | Weight]:
+    """Return the members of a layer's group, with these `weights` if they are known."""
+    members = dict(group.members)
+    if weights is not None and "vars" in members:
+        numbered = {str(index): weight for index, weight in enumerate(weights)}
+        members["vars"] = Group(group.group("vars").attributes, {**numbered})
+    return members
 
 
 def _keys(model: Model) -> Iterator[tuple[Layer, str]]:
@@ -201,6 +216,9 @@ def _filled(slots: list[_Slot]) -> Iterator[tuple[str, Weight]]:
         if owner is None:
             yield name, dataset
         elif owner.weights:
+            scope, _, leaf = name.rpartition("/")
+            if scope.endswith(owner.saved_name):  # which tells its owner in a nested model
+                name = f"{scope.removesuffix(owner.saved_name)}{owner.name}/{leaf}"
             yield name, owner.weights[used[owner]]
             used[owner] += 1
             if last and used[owner] < len(owner.weights):

@@ -20,6 +20,7 @@ INPUT = "InputLayer"
 NORM = "BatchNormalization"
 WEIGHTED = ("Conv", "ConvTranspose", "DepthwiseConv", "SeparableConv", "Dense", NORM)
 _MODELS = ("Functional", "Model", "Sequential")
+_OPERATION_MODULES = ("keras.src.ops.", "keras.src.activations.", "keras.src.quantizers.")
 _OPERATORS = {  # `a + b` and `a - b` in Keras 2
     "__operators__.add": "Add",
     "math.add": "Add",
@@ -43,25 +44,36 @@ class Tensor:
     def shape(self) -> Shape:
         return shape_of(self.wrapper and self.wrapper["config"].get("shape"))
 
+    @property
+    def dtype(self) -> str | None:
+        return str(self.wrapper["config"]["dtype"]) if self.wrapper else None
+
 
 @dataclass(eq=False, slots=True)
 class Call:
     layer: "Layer" = field(repr=False)
     inputs: list[Tensor]
     obstacle: str = ""  # if it has arguments that are no tensors
+    training: bool | None = None  # if the call states it, and Keras 3 may pass it on to later ones
 
 
 class Layer:
-    """An entry of a model's list of layers, or the model at the top."""
+    """An entry of a model's list of layers, or the model at the top.
+
+    For a TimeDistributed, the `family`, the `config` and the `weights` are those of the layer
+    inside. That layer's axes stay the same when they are counted from the end.
+    """
 
     def __init__(self, entry: Json, prefix: str) -> None:
         self.entry = entry
-        self.name: str = entry.get("name") or self.config.get("name") or entry["class_name"]
+        self.inner: Json = _distributed_layer(entry)
+        self.name: str = entry.get("name") or self.own_config.get("name") or entry["class_name"]
+        self.saved_name = self.name  # which stays if a fold renames the layer
         if max(len(self.name), len(entry["class_name"])) > limits.NAME:
             raise FoldError(f"a layer's name is longer than the limit of {limits.NAME} characters")
         self.path = prefix + self.name
         # "Conv2DTranspose" is of the family "ConvTranspose", and has two spatial axes.
-        kind = _kind(entry)
+        kind = _kind(self.inner or entry)
         self.family = re.sub("[123]D", "", kind)
         self.spatial = int(found[0]) if (found := re.search("[123](?=D)", kind)) else 0
         self.calls: list[Call] = []
@@ -70,8 +82,12 @@ class Layer:
         self.shared = False  # with another model or layer, which holds it too
 
     @property
-    def config(self) -> dict[str, Any]:
+    def own_config(self) -> dict[str, Any]:
         return config if isinstance(config := self.entry["config"], dict) else {}
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.inner["config"] if self.inner else self.own_config
 
     @property
     def channels_first(self) -> bool:
@@ -80,17 +96,17 @@ class Layer:
     @property
     def is_operation(self) -> bool:
         """Keras 3 lists `a + b` and the like among the layers, but does not count them as such."""
-        return str(self.entry.get("module")).startswith("keras.src.ops.")
+        return str(self.entry.get("module")).startswith(_OPERATION_MODULES)
 
     @property
     def policy(self) -> str:
-        """The name of the types that it computes in."""
-        if self.body and self.body.outputs:
-            return self.body.outputs[0].source.layer.policy
-        match policy := self.config.get("dtype") or "float32":
-            case {"config": {"name": name}}:
-                return str(name)
-        return str(policy)
+        """The name of its dtype policy, such as "float32" or "mixed_float16"."""
+        return _policy(self.config)
+
+    @property
+    def compute_dtype(self) -> str:
+        """The type that it casts float inputs to. Quantization adds a prefix to a policy."""
+        return self.policy.rpartition("_")[2]
 
 
 class Model:
@@ -115,8 +131,9 @@ class Model:
     def _chain(self, prefix: str) -> tuple[list[Tensor], list[Tensor]]:
         layers = self.layers
         if not layers or layers[0].family != INPUT:
-            shape = layers[0].config.get("batch_input_shape") if layers else None
+            shape = layers[0].own_config.get("batch_input_shape") if layers else None
             config = {"batch_shape": shape or self.owner.config.get("build_input_shape")}
+            config["dtype"] = layers[0].compute_dtype if layers else None
             self.unlisted_input = Layer({"class_name": INPUT, "config": config}, prefix)
             layers = [self.unlisted_input, *layers]
         tensors: list[Tensor] = []
@@ -160,7 +177,7 @@ def parse(text: str | bytes) -> Model:
     try:
         entry = json.loads(text)
     except RecursionError:
-        raise limits.too_deep("config is") from None
+        raise limits.too_deep() from None
     except ValueError as error:
         raise FoldError(f"its config is not JSON ({error})") from None
     shared = {_identity(found) for found in objects(entry) if "shared_object_id" in found}
@@ -172,7 +189,7 @@ def parse(text: str | bytes) -> Model:
         )
     model = Model(top, "")
     for layer in model:
-        layer.shared = _identity(layer.entry) in shared
+        layer.shared = any(_identity(e) in shared for e in (layer.entry, layer.inner) if e)
     return model
 
 
@@ -182,7 +199,7 @@ def objects(config: Json) -> Iterator[Json]:
     while pending:
         item, depth = pending.pop()
         if depth > limits.DEPTH:
-            raise limits.too_deep("config is")
+            raise limits.too_deep()
         if isinstance(item, dict) and "class_name" in item and isinstance(item.get("config"), dict):
             yield item
         members = item.values() if isinstance(item, dict) else item
@@ -193,6 +210,25 @@ def shape_of(sizes: Json) -> Shape:
     if not isinstance(sizes, list) or not all(isinstance(n, int | None) for n in sizes):
         return None
     return tuple(size if size and size > 0 else None for size in sizes)
+
+
+def _policy(config: dict[str, Any]) -> str:
+    match policy := config.get("dtype") or "float32":
+        case {"config": {"name": name}}:
+            return str(name)
+        case {"config": {"mode": mode, "source_name": source}}:
+            return f"{mode}_from_{source or 'float32'}"
+    return str(policy)
+
+
+def _distributed_layer(entry: Json) -> Json:
+    """Return the entry of the one plain layer inside a TimeDistributed, or else None."""
+    if _kind(entry) != "TimeDistributed":
+        return None
+    inner = entry["config"]["layer"]
+    if _kind(inner) in ("", "TimeDistributed", *_MODELS):
+        return None
+    return inner if _policy(inner["config"]) == _policy(entry["config"]) else None
 
 
 def _identity(entry: Json) -> str:
@@ -216,15 +252,16 @@ def _kind(entry: Json) -> str:
 
 
 def _call(layer: Layer, node: Json) -> Call:
+    training = None
     if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:  # Keras 3
-        keywords = [node["kwargs"]]
+        keywords, training = [node["kwargs"]], node["kwargs"].get("training")
         leaves = list(_leaves([node["args"], keywords]))
     else:  # Keras 2 repeats the keywords after each tensor of the first argument
         leaves = list(_leaves(node))
         references = (leaf.reference for leaf in leaves if isinstance(leaf, Tensor))
         keywords = [reference[3] for reference in references if len(reference) == 4]
         leaves += _leaves(keywords)
-    call = Call(layer, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+    call = Call(layer, [leaf for leaf in leaves if isinstance(leaf, Tensor)], training=training)
     if any(given.get("training") for given in keywords):
         call.obstacle = "it is called with training=True"
     elif any(not isinstance(leaf, Tensor | None) and leaf is not False for leaf in leaves):

@@ -2,13 +2,13 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...._common import named
 from ... import rules
-from ...algebra import FoldError, Layout, ScaleShift, as_floats, rounded
+from ...algebra import FoldError, Layout, as_floats
 from ...rules import Norm, Scaling, Shape, from_end, length
 from .hdf5 import load
 from .storage import misfit
@@ -112,7 +112,9 @@ def _norm_axis(layer: Layer, shape: Shape) -> int:
     axes = np.ravel(layer.config["axis"]).tolist()  # Keras 2 stores a list
     if len(axes) != 1:
         raise FoldError("it normalizes along several axes")
-    return from_end(axes[0], shape)
+    if layer.inner and (axes[0] == 0 or axes[0] <= 1 - len(shape or ()) < 0):
+        raise FoldError("it normalizes along the batch")
+    return from_end(axes[0] + bool(layer.inner and axes[0] > 0), shape)
 
 
 def linear(layer: Layer, part: int) -> rules.Layer:
@@ -132,23 +134,9 @@ def linear(layer: Layer, part: int) -> rules.Layer:
         geometry["stride"] = config["strides"]
         if np.any(config.get("output_padding")):
             geometry["padding"] = -1  # its last outputs see no taps
-    role = _InFloat16 if layer.policy == "mixed_float16" else rules.Layer
     axis = _channel_axis(layer)
     layout = Layout.of("keras", kind, groups=groups)
-    return role(weight, bias, layout, weight.dtype, axis, axis, geometry)
-
-
-class _InFloat16(rules.Layer):
-    """A layer that casts its float32 weights to float16 to run, so a fold must fit in both."""
-
-    def before(self, norm: ScaleShift) -> Self:
-        rules.Layer.before(self._as_it_runs(), norm)
-        return super().before(norm)
-
-    def after(self, norm: ScaleShift) -> Self:
-        rules.Layer.after(self._as_it_runs(), norm)
-        return super().after(norm)
-
-    def _as_it_runs(self) -> Self:
-        half = np.dtype(np.float16)
-        return replace(self, weight=rounded(self.weight, half, "weight"), dtype=half)
+    runs_in = named(layer.compute_dtype)
+    return rules.Layer(
+        weight, bias, layout, weight.dtype, axis, axis, geometry, compute_dtype=runs_in
+    )

@@ -1,9 +1,9 @@
-"""The layers that a norm can pass, and what any layer tells of its output's shape."""
+"""The layers that a norm can pass, and what any layer tells of its output's shape and type."""
 
 import numpy as np
 
 from ...rules import Concat, Identity, Rearrange, Resample, Reshape, Role, Shape, Sum
-from .topology import NORM, Layer, shape_of
+from .topology import INPUT, NORM, WEIGHTED, Layer, shape_of
 
 _IDLE = {  # at inference
     *("ActivityRegularization", "AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise"),
@@ -16,6 +16,11 @@ _KEEP_RANK = {
     *("ThresholdedReLU", "UnitNormalization", *_IDLE),
 }
 _RECURRENT = ("GRU", "LSTM", "SimpleRNN")
+_MAKE_FLOATS = {  # even of integers
+    *("Bidirectional", "CategoryEncoding", "Embedding", "Normalization", "Rescaling", "Resizing"),
+    *_RECURRENT,
+    *WEIGHTED,
+}
 _INTERPOLATIONS = ("nearest", "bilinear")
 
 
@@ -71,6 +76,13 @@ def _spatial_axes(layer: Layer) -> tuple[int, ...]:
 
 def output_shape(layer: Layer, shapes: list[Shape]) -> Shape:
     """Return the rank at least, if it can be told. Keras 2 counts a norm's axis from the front."""
+    if not layer.inner:
+        return _output_shape(layer, shapes)
+    shape = _output_shape(layer, [shape and shape[1:] for shape in shapes])  # of one time step
+    return shape and (None, *shape)
+
+
+def _output_shape(layer: Layer, shapes: list[Shape]) -> Shape:
     config = layer.config
     rank = None if None in shapes else max((len(shape or ()) for shape in shapes), default=None)
     match layer.family:
@@ -93,3 +105,19 @@ def output_shape(layer: Layer, shapes: list[Shape]) -> Shape:
         case family if family not in _KEEP_RANK:
             return None
     return (None,) * rank if rank else None
+
+
+def output_dtype(layer: Layer, inputs: list[str | None], recorded: str | None) -> str | None:
+    """Return the type of a layer's output. Keras casts a layer's float inputs, but no others.
+
+    The type that Keras 3 has `recorded` is often just the layer's own, even where integers pass
+    through. So it is used only for layers and operations that tell nothing else.
+    """
+    if layer.family == INPUT or layer.family in _MAKE_FLOATS:
+        return layer.compute_dtype
+    if recorded and (layer.is_operation or layer.family in ("", "Lambda")) and not layer.body:
+        return recorded
+    not_float = [dtype for dtype in inputs if dtype and "float" not in dtype]
+    if layer.body or layer.is_operation or layer.entry["class_name"] == "TFOpLambda":
+        return next(iter(inputs), None)
+    return not_float[0] if not_float else layer.compute_dtype

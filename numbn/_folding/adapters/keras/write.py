@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from ... import rules
 from ...algebra import ScaleShift
-from ...rules import Graph, Node, Scaling
+from ...rules import FOLDED, Graph, Node, Scaling
 from .hdf5 import Weight
 from .order import in_keras_order
 from .storage import Storage
@@ -30,10 +30,14 @@ def write(graph: Graph, model: Model, storage: Storage, outputs: Collection[str]
         elif any(node.rewritten for node in parts):
             layer.weights = _weights(layer, parts)
 
-    # The first model that Keras meets stores a shared layer's weights, so then no order may change.
-    fixed = any(layer.shared for layer in model)
+    changed = {node.source.layer for node in graph.nodes if _output_has_changed(graph, node)}
     named = {layer for layer in model if layer.path in outputs}
     named.update(tensor.source.layer for tensor in model.outputs)
+    for home in models:
+        _rename(home, changed, named)
+
+    # The first model that Keras meets stores a shared layer's weights, so then no order may change.
+    fixed = any(layer.shared for layer in model)
     for home, norms in folded.items():
         needed = named | _structural(home, norms) if norms else named
         gone = [] if fixed else [norm for norm in norms if norm not in needed]
@@ -45,6 +49,31 @@ def write(graph: Graph, model: Model, storage: Storage, outputs: Collection[str]
             del home.owner.entry["compile_config"]
 
 
+def _output_has_changed(graph: Graph, node: Node) -> bool:
+    return node.source.stage == "main" and graph.values[node.writes[0]].changed
+
+
+def _rename(model: Model, changed: set[Layer], named: set[Layer]) -> None:
+    """Rename each layer whose output has changed, and each nested model whose input has."""
+    taken = {layer.name for layer in model.layers}
+    for layer in model.layers:
+        inputs = [x.source.layer for x in layer.body.inputs] if layer.body else []
+        if (
+            layer.family != INPUT
+            and layer not in named
+            and not changed.isdisjoint([layer, *inputs])
+        ):
+            while layer.name in taken:
+                layer.name += FOLDED
+            taken.add(layer.name)
+            layer.own_config["name"] = layer.name
+            if "name" in layer.entry:
+                layer.entry["name"] = layer.name
+    read = (x for layer in model.layers for call in layer.calls for x in call.inputs)
+    for tensor in (*read, *model.outputs):
+        tensor.reference[0] = tensor.source.layer.name
+
+
 def _weights(layer: Layer, nodes: list[Node]) -> list[Weight]:
     if isinstance(scaling := nodes[0].role, Scaling):
         norm = scaling.as_norm()
@@ -52,19 +81,15 @@ def _weights(layer: Layer, nodes: list[Node]) -> list[Weight]:
     *depthwise, last = (node.role for node in nodes if isinstance(node.role, rules.Layer))
     for first in depthwise:
         if first.bias is not None:  # a separable layer has one bias, at its end
-            last = last.after(ScaleShift(1, first.bias))
+            last = last.after(ScaleShift.from_batch_norm(1, first.bias, 0, 1, eps=0))
     layer.config["use_bias"] = last.bias is not None
     arrays = *(first.weight for first in depthwise), last.weight, last.bias
     return [array for array in arrays if array is not None]
 
 
 def _structural(model: Model, norms: list[Layer]) -> set[Layer]:
-    """Return the folded norms that also cast their input, or mark an end of their model."""
-    needed = set()
-    for norm in norms:
-        before = norm.calls[0].inputs[0].source.layer
-        if before.policy != norm.policy or before is model.unlisted_input:
-            needed.add(norm)
+    """Return the folded norms that mark an end of their model."""
+    needed = {n for n in norms if n.calls[0].inputs[0].source.layer is model.unlisted_input}
     emptied = len(norms) == sum(layer.family != INPUT for layer in model.layers)
     if emptied or not model.is_sequential:
         needed.update(tensor.source.layer for tensor in model.outputs)
@@ -93,7 +118,7 @@ def _remove(model: Model, norms: list[Layer], storage: Storage) -> None:
 def _make_idle(norm: Layer) -> None:
     """Turn a norm into a linear Activation, which every Keras has, and which computes nothing."""
     kept = ("name", "trainable", "dtype", "batch_input_shape")
-    config = {key: norm.config[key] for key in kept if key in norm.config}
+    config = {key: norm.own_config[key] for key in kept if key in norm.own_config}
     norm.entry |= {"class_name": "Activation", "config": config | {"activation": "linear"}}
     if "module" in norm.entry:
         norm.entry |= {"module": "keras.layers", "registered_name": None}

@@ -4,7 +4,8 @@ model       A model whose large tensors lie apart, so that it is cheap to copy a
 scope       One graph of it, be that the main one, a subgraph or a function, in the neutral view.
 functions   The nodes that a call stands for.
 constants   A scope's constants, through `operators`, and its `shapes`.
-read        The roles of its nodes, with `resampling` for pools, resizes and pads.
+read        The roles of its nodes, with `resampling` for pools, resizes and pads, and
+            `quantized` for weights behind a DequantizeLinear.
 write       The scope, as the rules have left it.
 folding     Those steps, for every scope.
 """
@@ -13,4 +14,4 @@ from .folding import fold, fold_frozen
 from .recalibration import recalibrate
 from .training import to_training
 
-__all__ = ["files", "fold", "fold_frozen", "recalibrate", "runtime", "samples", "to_training"]
+__all__ = ["files", "fold", "fold_frozen", "recalibrate", "samples", "to_training"]

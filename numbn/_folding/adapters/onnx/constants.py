@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from ...algebra import Array, FoldError
-from ...rules import MALFORMED, Constants, Node, Recipe, cast, count, stored
+from ...rules import MALFORMED, Constants, Graph, Node, Recipe, cast, count, stored
 from . import operators, shapes
 from .model import LARGE, Model
 from .protos import attribute, dtype_of, parts
@@ -29,6 +29,11 @@ _SHAPING = re.compile(
     r"Expand|Pad|Reduce\w+|Reshape|Resize|Slice|Split|(Uns|S)queeze|Tile|Upsample"
 )
 _ROUNDS = 4
+
+
+def no_constants() -> Constants:
+    """Return what lies outside a model. All scopes within it share one limit on evaluation."""
+    return Constants(Graph([]), lambda node: None)
 
 
 def constants_of(scope: Scope, outer: Constants) -> Constants:

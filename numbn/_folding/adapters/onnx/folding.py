@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx
 
-from ...rules import Constants, Graph, Report, apply_rules, write_folded
+from ...rules import Constants, Report, apply_rules, write_folded
 from . import protos
-from .constants import constants_of
+from .constants import constants_of, no_constants
 from .functions import Functions, key_of
 from .model import Model
 from .read import classify
@@ -24,7 +24,7 @@ def fold(
     if freeze and not protos.lists_initializers_as_inputs(model.proto):
         protos.drop(main.input, set(map(protos.entry_name, protos.initializers(main))).__contains__)
     functions = Functions(model.proto)
-    budget = Constants(Graph([]), lambda node: None)  # all scopes lie within it, to share one limit
+    budget = no_constants()
 
     # What folds whoever calls a function folds in it, once. The rest is tried at each call.
     alone = {
@@ -53,8 +53,7 @@ def _fold(scope: Scope, outer: Constants, partial: bool) -> tuple[Report, bool]:
     changed = bool(scope.edited) or any(node.rewritten or node.removed for node in graph.nodes)
     if changed or scope.is_main:
         write_folded(graph, scope, Writer)
-    for node in graph.nodes:  # which hold weights, in cycles that are freed only much later
-        node.role = None
+    graph.forget_weights()
     return _joined([report, *inner]), changed
 
 

@@ -11,6 +11,7 @@ import onnx
 from ...algebra import Array
 from ...rules import IDENTITY, Recipe, cast, count
 from .protos import attribute, dtype_of
+from .quantized import quantize
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -103,6 +104,8 @@ def _recipe(op: str, node: onnx.NodeProto) -> Recipe | None:
             return Recipe(lambda a, b: (_wide(a) @ _wide(b)).astype(a.dtype), _product_cost)
         case "Cast":
             return Recipe(lambda x: cast(x, dtype_of(attribute(node, "to"))))
+        case "QuantizeLinear" if {entry.name for entry in node.attribute} <= {"axis", "saturate"}:
+            return no_larger(functools.partial(quantize, axis=attribute(node, "axis", 1)))
         case "CastLike":
             return no_larger(lambda x, like: cast(x, like.dtype))
         case "Shape":

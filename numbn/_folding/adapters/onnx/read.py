@@ -25,6 +25,7 @@ from ...rules import (
 )
 from . import resampling
 from .protos import attribute, optional_input
+from .quantized import DEQUANTIZE, QuantizedLayer, dequantized
 from .scope import Scope
 
 _GEMM_OF_ANY_RANK = 29  # the first opset in which its input need not be a matrix
@@ -55,12 +56,8 @@ class _Reader:
     def read(self, node: Node) -> Reading | None:
         source, x = node.source, node.reads[:1]
         match node.op:
-            case "Conv" | "ConvTranspose":
-                return Reading(self._convolution(node), x, node.reads[1:])
-            case "Gemm":
-                return Reading(self._gemm(node), x, node.reads[1:])
-            case "MatMul":
-                return Reading(self._product(node, "io"), x, node.reads[1:])
+            case "Conv" | "ConvTranspose" | "Gemm" | "MatMul":
+                return Reading(self._layer(node), x, node.reads[1:])
             case "BatchNormalization":
                 node.listed_as = "norm"
                 return Reading(self._norm(node), x, node.reads[1:])
@@ -90,11 +87,40 @@ class _Reader:
         role = resampling.read(node, self.graph, self.constants, self.opset)
         return Reading(role, x) if role else None
 
-    def _convolution(self, node: Node) -> Layer:
+    def _layer(self, node: Node) -> Layer:
+        name, is_product = node.source.input[1], node.op in ("Gemm", "MatMul")
+        if dequantizer := self._dequantizer(name):
+            weight = self.constants.get(dequantizer.reads[0], "weight")
+            if is_product and (weight.ndim != 2 or attribute(node.source, "alpha", 1) != 1):
+                raise FoldError("its quantized weight is no matrix, or is multiplied by an alpha")
+        elif is_product:
+            weight = self.constants.matrix(name)
+        else:
+            weight = self.constants.floats(name, "weight")
+
+        if node.op == "MatMul":
+            layer = _product(weight, "io")
+        else:
+            layer = self._gemm(node, weight) if is_product else self._convolution(node, weight)
+        if dequantizer:
+            return QuantizedLayer.of(layer, dequantizer, self.constants, self.opset)
+        return layer
+
+    def _dequantizer(self, name: str) -> Node | None:
+        """Return the node that makes this value from constant integers, if one does."""
+        node = self.graph.values[name].producer
+        return node if node and node.op == DEQUANTIZE and node.reads[0] in self.constants else None
+
+    def _bias(self, node: Node) -> Array | None:
+        if not (name := optional_input(node.source, 2)):
+            return None
+        if dequantizer := self._dequantizer(name):
+            return dequantized(dequantizer, self.constants, "bias")
+        return self.constants.get(name, "bias")
+
+    def _convolution(self, node: Node, weight: Array) -> Layer:
         source = node.source
-        weight = self.constants.floats(source.input[1], "weight")
-        name = optional_input(source, 2)
-        bias = self.constants.get(name, "bias").ravel() if name else None
+        bias = None if (bias := self._bias(node)) is None else bias.ravel()
         kind = "conv" if node.op == "Conv" else "deconv"
         layout = Layout.of("onnx", kind, groups=attribute(source, "group", 1))
 
@@ -113,18 +139,13 @@ class _Reader:
         }
         return Layer(weight, bias, layout, weight.dtype, -spatial - 1, -spatial - 1, geometry)
 
-    def _product(self, node: Node, axes: str) -> Layer:
-        weight = self.constants.matrix(node.source.input[1])
-        return Layer(weight, None, Layout("affine", axes), weight.dtype, -1, -1, separate_bias=True)
-
-    def _gemm(self, node: Node) -> Layer:
+    def _gemm(self, node: Node, weight: Array) -> Layer:
         source = node.source
-        layer = self._product(node, "oi" if attribute(source, "transB") else "io")
-        weight, bias = layer.weight, None
+        layer = _product(weight, "oi" if attribute(source, "transB") else "io")
         if (alpha := attribute(source, "alpha", 1)) != 1:
             weight = alpha * weight.astype(np.float64)
-        if name := optional_input(source, 2):
-            bias = attribute(source, "beta", 1) * self.constants.get(name, "bias").astype(float)
+        if (bias := self._bias(node)) is not None:
+            bias = attribute(source, "beta", 1) * bias.astype(float)
             rows = bias.shape[:-1] if math.prod(bias.shape[:-1]) != 1 else ()
             bias = np.broadcast_to(bias if rows else bias.ravel(), (*rows, layer.outputs))
         input_axis = -2 if attribute(source, "transA") else -1
@@ -168,6 +189,10 @@ class _Reader:
         if high < math.inf and self.opset < 8:
             raise FoldError("its limit would differ by channel, which needs opset 8")
         return Clamp(high)
+
+
+def _product(weight: Array, axes: str) -> Layer:
+    return Layer(weight, None, Layout("affine", axes), weight.dtype, -1, -1, separate_bias=True)
 
 
 def _by_channel(array: Array) -> Array:

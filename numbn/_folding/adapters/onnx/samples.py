@@ -1,6 +1,6 @@
 """Batches for recalibration, from NumPy's files."""
 
-import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -42,10 +42,22 @@ def number_in(samples: dict[str, Array]) -> int:
     return len(next(iter(samples.values())))
 
 
-def split(samples: dict[str, Array], size: int, *, exact: bool) -> list[dict[str, Array]]:
-    """Cut into batches of `size`. Unless `exact`, even them out, so that the last is not tiny."""
-    total = number_in(samples)
-    covered = total - total % size if exact else total
-    number = math.ceil(covered / size)
-    parts = (slice(i * covered // number, (i + 1) * covered // number) for i in range(number))
-    return [{name: array[part] for name, array in samples.items()} for part in parts]
+def split(samples: dict[str, Array], size: int) -> Iterator[dict[str, Array]]:
+    for start in range(0, number_in(samples), size):
+        yield {name: array[start : start + size] for name, array in samples.items()}
+
+
+def cut_to_size(
+    batch: dict[str, Array], size: int | None
+) -> Iterator[tuple[dict[str, Array], bool]]:
+    """Yield batches of a model's fixed `size`, and whether each is made of copies of one sample."""
+    lengths = {array.shape[:1] for array in batch.values()}
+    if size is None or len(lengths) > 1 or () in lengths:  # the latter two have no batch axis
+        yield batch, False
+        return
+    for part in split(batch, size):
+        if number_in(part) == size:
+            yield part, False
+        else:
+            for sample in split(part, 1):
+                yield {name: array.repeat(size, axis=0) for name, array in sample.items()}, True

@@ -11,6 +11,7 @@ from ...algebra import Array
 from ...rules import Graph, Layer, Node, Norm, TrainingWriter
 from . import protos
 from .model import Model
+from .quantized import DEQUANTIZE, QuantizedLayer
 from .scope import Scope
 
 
@@ -47,8 +48,13 @@ class Writer(TrainingWriter):
             self.like(source, map(rename, source.input), map(rename, source.output))
 
     def layer(self, node: Node, layer: Layer, x: str, y: str) -> None:
-        inputs = [x, self.constant(layer.weight, f"{node.name}/weight")]
-        bias = layer.bias
+        weight = self.constant(layer.weight, f"{node.name}/weight")
+        if isinstance(layer, QuantizedLayer):
+            scale = self.constant(layer.scale, f"{node.name}/scale")
+            operands = [weight, scale, self.constant(layer.zero, f"{node.name}/zero_point")]
+            weight = self.graph.fresh_name(f"{node.name}/dequantized")
+            self._add(DEQUANTIZE, operands, weight, axis=layer.channel_axis)
+        inputs, bias = [x, weight], layer.bias
         if bias is None and node.op == "Gemm" and self._opset < 11:  # where C is not optional
             bias = np.zeros(layer.outputs, layer.dtype)
         biases = [] if bias is None else [self.constant(bias, f"{node.name}/bias")]

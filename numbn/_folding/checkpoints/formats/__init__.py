@@ -34,11 +34,21 @@ SUFFIXES = tuple(_FORMATS)
 
 def format_of(path: Path) -> type[Checkpoint]:
     if path.suffix.lower() not in _FORMATS:
+        if path.is_dir():
+            raise FoldError(f"{path}: it is a folder{_hint_at_files_in(path)}")
         raise FoldError(
             f"{path}: unknown format; a weights file ends in {', '.join(SUFFIXES)}. "
             "`numbn fold` also takes .keras, .onnx and .pb graphs, which need no plan"
         )
     return _FORMATS[path.suffix.lower()]
+
+
+def _hint_at_files_in(folder: Path) -> str:
+    """Point to the weights in a folder such as `save_pretrained` writes, an index before shards."""
+    for pattern in ("*.safetensors.index.json", "*.safetensors", "*model*.bin", "*.msgpack"):
+        if found := sorted(folder.glob(pattern)):
+            return f", so name the weights file in it: {found[0]}"
+    return ", so name the model's file in it"
 
 
 def opened(path: Path) -> closing[Checkpoint]:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ...._common import named, require
+from ...._common import require
 from ...algebra import Array, FoldError
 from .checkpoint import RECORD, Checkpoint
 from .edit import Edit
-from .source import outline
+from .source import MAX_DEPTH, outline
 
 _LOSSLESS_FILTERS = {1, 2, 3, 4, 32000}  # deflate, shuffle, Fletcher-32, szip and LZF
 
@@ -46,37 +46,24 @@ class Hdf5(Checkpoint):
             self.record = str(file.attrs[RECORD])
 
     def _datasets(self, file: Any) -> dict[str, Any]:
-        """Return the datasets of numbers, note the labels, and refuse what points elsewhere."""
-        links: dict[str, Any] = {}
-        file.visititems_links(links.__setitem__)
-        for name, link in links.items():
-            if isinstance(link, self._h5py.ExternalLink):
-                raise FoldError(f"{name!r} is a link to another file, which is never followed")
+        """Return the datasets of numbers, and note the labels."""
+        from ...hdf5 import walk
 
-        datasets, groups = {}, {file.id: "/"}
-        for name in links:
-            item = file[name]
-            if isinstance(item, self._h5py.Group):
-                if (first := groups.setdefault(item.id, name)) != name:
-                    raise FoldError(f"{name!r} is tied to {first!r}: they are one group")
-                path, _, last = name.rpartition("/")
-                if last == "vars":  # early Keras 3 stores no names
-                    label = item.attrs.get("name")
-                    self.labels[path] = label if isinstance(label, str) else path.split("/")[-1]
-            elif isinstance(item, self._h5py.Dataset):
-                if item.external or item.is_virtual:
-                    raise FoldError(f"{name!r} keeps its data in another file, which is never read")
+        datasets = {}
+        for name, item in walk(file, MAX_DEPTH):
+            path, _, last = name.rpartition("/")
+            if isinstance(item, self._h5py.Dataset):
                 if item.shape is not None and not item.dtype.hasobject:
                     datasets[name] = item
+            elif last == "vars":  # early Keras 3 stores no names
+                label = item.attrs.get("name")
+                self.labels[path] = label if isinstance(label, str) else path.split("/")[-1]
         return datasets
 
     def _load(self, key: str) -> Array:
-        dataset = self._file[key]
-        array = np.asarray(dataset[()])
-        # HDF5 has no bfloat16. Keras stores two opaque bytes, and names the type in an attribute.
-        if array.dtype == "V2" and dataset.attrs.get("dtype") == "bfloat16":
-            return array.view(named("bfloat16"))
-        return array
+        from ...hdf5 import load
+
+        return load(self._file[key])
 
     def _write(self, path: Path, edit: Edit, record: str) -> None:
         image = io.BytesIO(self.path.read_bytes())

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from ...algebra import Array, FoldError
 
+MAX_DEPTH = 64  # of nested mappings, and of HDF5's groups
 _MAX_ENTRIES = 1_000_000
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from ...algebra import FoldError
 from .edit import Edit, Entry
-from .source import check_entries
+from .source import MAX_DEPTH, check_entries
 
-_MAX_DEPTH = 64
 _MAX_CHARACTERS = 1 << 28  # of all paths. Each repeats the names of the mappings around it.
 
 
@@ -56,8 +55,8 @@ def is_blank(leaf: Any) -> bool:
 def _walk(
     mapping: Mapping[Any, Any], prefix: str, route: tuple[Any, ...]
 ) -> Iterator[tuple[str, tuple[Any, ...], Any]]:
-    if len(route) > _MAX_DEPTH:
-        raise FoldError(f"its dicts are nested deeper than the limit of {_MAX_DEPTH}")
+    if len(route) > MAX_DEPTH:
+        raise FoldError(f"its dicts are nested deeper than the limit of {MAX_DEPTH}")
     for name, value in mapping.items():
         key = prefix + ("/".join(map(str, name)) if isinstance(name, tuple) else str(name))
         if isinstance(value, Mapping) and value:

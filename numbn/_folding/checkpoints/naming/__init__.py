@@ -3,7 +3,7 @@
 from .couples import NAMING_RULES
 from .frameworks import FRAMEWORKS, take_inventory
 from .modules import Arrays, Inventory, LayerKeys, ModuleKeys, NormKeys, split_last
-from .renumbering import renumbering
+from .renumbering import maybe_saved_last, renumbering
 
 __all__ = [
     "FRAMEWORKS",
@@ -13,6 +13,7 @@ __all__ = [
     "LayerKeys",
     "ModuleKeys",
     "NormKeys",
+    "maybe_saved_last",
     "renumbering",
     "split_last",
     "take_inventory",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...algebra import FoldError
 from . import keras
-from .modules import Arrays, Inventory, LayerKeys, Members, NormKeys, by_module
+from .modules import Arrays, Inventory, LayerKeys, Members, NormKeys, by_module, keys_under
 
 
 def take_inventory(arrays: Arrays, labels: Mapping[str, str], framework: str | None) -> Inventory:
@@ -63,7 +63,9 @@ class _Names:
 def _find_by_names(
     names: _Names, arrays: Arrays, _: Mapping[str, str]
 ) -> Iterator[LayerKeys | NormKeys]:
-    for path, members in by_module(arrays, names.plain).items():
+    modules = by_module(arrays, names.plain)
+    inside = keys_under(modules)
+    for path, members in modules.items():
         aliases = (re.sub(names.optional, "", path),)
         # numbn's own layer may stand beside the weights of any framework.
         norm = _NUMBN if len(members) > 2 and not _NUMBN.unknown(members) else names.norm
@@ -87,6 +89,7 @@ def _find_by_names(
                 weight=weight,
                 bias=members.get(names.bias, names.bias.join(weight.rsplit(names.weight, 1))),
                 kind=names.kinds.get(path.rpartition("/")[2]),
+                inner=inside(path),
             )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ...algebra import FoldError
-from .modules import Arrays, LayerKeys, NormKeys, by_module
+from .modules import Arrays, LayerKeys, NormKeys, by_module, keys_under
 
 _NORM_NAME = re.compile(r"batch_?norm|(?<![a-z])bn")
 _KINDS = {
@@ -16,7 +16,9 @@ _KINDS = {
 
 
 def find_modules(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[LayerKeys | NormKeys]:
-    for group, members in by_module(arrays).items():
+    modules = by_module(arrays)
+    inside = keys_under(modules)
+    for group, members in modules.items():
         path, _, last = group.rpartition("/")
         keys = [members.get(str(index), "") for index in range(len(members))]
         if last == "vars" and "0" not in members and all(map(str.isdecimal, members)):
@@ -41,6 +43,7 @@ def find_modules(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[LayerKey
                 bias=f"{group}/{weight + 1}",
                 kind=next(kinds, None),
                 separable=separable,
+                inner=tuple(key for key in inside(path) if key not in keys),
             )
         elif _is_norm(leaf, shapes):
             keys, unknown = keys[:4], keys[4:]

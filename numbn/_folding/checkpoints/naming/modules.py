@@ -1,7 +1,8 @@
 """Layers and norms, as sets of named arrays."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -27,6 +28,11 @@ class LayerKeys(ModuleKeys):
     bias: str  # where the bias is, or where a new one goes
     kind: str | None = None  # if the framework itself wrote it into the name
     separable: bool = False  # the weight is the second of two
+    inner: tuple[str, ...] = ()  # keys of the arrays further down its path, such as LoRA factors
+
+    def unknown_besides(self, norm_keys: Container[str]) -> tuple[str, ...]:
+        """Return all of its arrays that play an unknown part. A norm may lie inside its layer."""
+        return self.unknown + tuple(key for key in self.inner if key not in norm_keys)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,3 +67,16 @@ def by_module(arrays: Arrays, plain: Callable[[str], str] = str) -> dict[str, Me
         parent, last = split_last(plain(key))
         modules[parent[:-1]][last] = key
     return modules
+
+
+def keys_under(modules: Mapping[str, Members]) -> Callable[[str], tuple[str, ...]]:
+    """Return a function that lists the keys of all the modules inside the one at some path."""
+    paths = sorted(modules)
+
+    def inside(path: str) -> tuple[str, ...]:
+        # In sorted order, "." and "/" come directly before "0".
+        start, end = bisect_left(paths, f"{path}."), bisect_left(paths, f"{path}0")
+        inner = paths[start:end] if path else filter(None, paths)
+        return tuple(key for module in inner for key in modules[module].values())
+
+    return inside

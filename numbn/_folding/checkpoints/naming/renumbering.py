@@ -1,4 +1,4 @@
-"""Where Keras will look for the norms that stay, once the model has lost the others.
+"""Keras's order of layers in a weights file, and where it will look for the norms that stay.
 
 It stores a layer under the attribute that holds it, or in a list under its class and its count in
 that class: `layers/dense_2`. A layer that it has stored already still counts in later lists, and
@@ -14,7 +14,29 @@ from .keras import find_modules
 from .modules import Arrays, NormKeys
 
 _NUMBERED = re.compile(r"(.*?)(?:_([1-9]\d{0,8}))?", re.DOTALL)
-_ADVICE = "Use --keep-norms"
+_ADVICE = "Keep the norms: leave out --no-keep-norms"
+
+
+def maybe_saved_last(labels: Mapping[str, str]) -> set[str]:
+    """Return the layers of which Keras may have saved one last. A shard can end within that one.
+
+    Keras saves attributes in the order of their names, with private ones last. The file does not
+    show the order of a list, except within each class.
+    """
+    children: dict[str, set[str]] = defaultdict(set)
+    for path in labels:
+        while path:
+            children[_parent(path)].add(path)
+            path = _parent(path)
+    last, pending = set(), [""]
+    while pending:
+        if not (inner := children[path := pending.pop()]):
+            last.add(path)
+        elif path in labels:
+            pending.append(max(inner, key=lambda child: re.sub("(^|/)_", r"\1~_", child)))
+        else:
+            pending += (family[max(family)] for family in _families(inner).values())
+    return last
 
 
 def renumbering(arrays: Arrays, labels: Mapping[str, str], removed: set[str]) -> dict[str, str]:
@@ -26,8 +48,8 @@ def renumbering(arrays: Arrays, labels: Mapping[str, str], removed: set[str]) ->
     places_of_removed = {_parent(path) for path in removed}
 
     moves = {}
-    for stem, family in _families(paths, labels).items():
-        if norms.isdisjoint(family.values()):
+    for stem, family in _families(paths).items():
+        if norms.isdisjoint(family.values()) or not _is_in_list(stem, labels):
             continue
         may_fill_gaps = any(place != _parent(stem) for place in places_of_removed)
         is_movable = with_layers_inside.isdisjoint(family.values())
@@ -47,11 +69,11 @@ def renumbering(arrays: Arrays, labels: Mapping[str, str], removed: set[str]) ->
     return moves
 
 
-def _families(paths: set[str], labels: Mapping[str, str]) -> dict[str, dict[int, str]]:
-    """Return the layers of each class in each list, by their numbers."""
+def _families(paths: set[str]) -> dict[str, dict[int, str]]:
+    """Group the paths that differ only in their number, as layers of one class in a list do."""
     families: dict[str, dict[int, str]] = defaultdict(dict)
     for path in sorted(paths):
-        if (match := _NUMBERED.fullmatch(path)) and _is_in_list(match[1], labels):
+        if match := _NUMBERED.fullmatch(path):
             families[match[1]][int(match[2] or 0)] = path
     return families
 
