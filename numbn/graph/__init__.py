@@ -80,8 +80,9 @@ inputs. A dynamic first axis gets length 2, any other 64, and integer inputs are
 reaches a norm with no layer between, a second run gives it that norm's mean and variance. A model
 that cannot run on these is refused, and only the branches that they take are compared. Each output
 may differ by a share of its largest magnitude, by the coarsest type among weights and outputs: 1e-9
-for float64, 1e-4 for float32, 2e-2 for float16 and 1e-1 for bfloat16. If activations are quantized
-it is at least 5e-2, since a change in the last digit can move one by a whole step.
+for float64, 1e-4 for float32, 2e-2 for float16 and 1e-1 for bfloat16. Quantized activations
+bypass their QuantizeLinear and DequantizeLinear in both runs, as these would turn a change in the
+last digit into a whole step.
 
 GraphDef
 --------

@@ -84,6 +84,17 @@ def test_a_shared_weight_is_copied():
     assert ops(folded) == ["DequantizeLinear", "DequantizeLinear", "Conv", "Relu", "Conv"]
 
 
+def test_verification_bypasses_the_rounding_of_activations(tmp_path):
+    net = Net()
+    y = net.norm(net.op("Conv", net.input(64, 3, 64, 64), dequantized(net, axis=0)), 3)
+    settings = 0.5, net.constant(0, np.int8)
+    model = net.model(net.op("DequantizeLinear", net.op("QuantizeLinear", y, *settings), *settings))
+    onnx.save(model, tmp_path / "model.onnx")
+    outcome = fold_file(tmp_path / "model.onnx", tmp_path / "folded.onnx", verify=True)
+    assert 0 < outcome.difference < 1e-3  # with rounding it would be 0, or a step of 0.5
+    assert ops(onnx.load(tmp_path / "folded.onnx"))[-2:] == ["QuantizeLinear", "DequantizeLinear"]
+
+
 @pytest.mark.huge
 def test_a_quantization_aware_resnet18(tmp_path):
     torch = pytest.importorskip("torch")
@@ -106,7 +117,7 @@ def test_a_quantization_aware_resnet18(tmp_path):
     assert ops(onnx.load(source)).count("BatchNormalization") == 20
 
     outcome = fold_file(source, output, verify=True)
-    print(outcome.difference, model(x).abs().max())
+    assert outcome.difference < 1e-4
     folded = onnx.load(output)
     assert (len(outcome.report.folded), outcome.report.kept) == (20, ())
     types = {tensor.name: tensor.data_type for tensor in folded.graph.initializer}

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +10,10 @@ import onnx
 
 from ...algebra import Array, FoldError
 from ...rules import Identity, Reading, Scaling, input_statistics, merge_neighbours
-from . import protos
+from . import files, protos
 from .constants import constants_of, no_constants
 from .model import Model
+from .quantized import DEQUANTIZE
 from .read import classify
 from .runtime import Session, required_inputs
 from .scope import Scope
@@ -25,8 +27,6 @@ _TOLERANCES: dict[int, float] = {
     onnx.TensorProto.FLOAT16: 2e-2,
     onnx.TensorProto.BFLOAT16: 1e-1,
 }
-# Where a model quantizes its activations, a change in the last digit can move one by a whole step.
-_QUANTIZERS, _QUANTIZED_TOLERANCE = ("QuantizeLinear", "DynamicQuantizeLinear"), 5e-2
 _BATCH, _EXTENT = 2, 64  # the length of a dynamic first axis, and of any other
 
 
@@ -48,14 +48,13 @@ class Verifier:
         types = {protos.parts(tensor)[0].data_type for tensor in arrays}
         types.update(info.type.tensor_type.elem_type for info in proto.graph.output)
         self._tolerance = max(_TOLERANCES.get(element_type, 0) for element_type in types)
-        if any(node.op in _QUANTIZERS and node.reads[0] not in constants for node in scope.graph):
-            self._tolerance = max(self._tolerance, _QUANTIZED_TOLERANCE)
+        self._rounded = {y for y, x in _requantized(proto).items() if x not in constants}
         scope.graph.forget_weights()
 
     def largest_difference(self, original: Path, folded: Path) -> float:
         """Run both files, and refuse if they differ by more than the tolerance."""
-        before = self._run(Session(original, "the original model"))
-        after = self._run(Session(folded, "the folded model"))
+        before = self._run(original, "the original model")
+        after = self._run(folded, "the folded model")
         largest = 0.0
         for name, expected, actual in zip(self._outputs, before, after, strict=True):
             if all(y.dtype != object and y.size and not np.isfinite(y).any() for y in expected):
@@ -71,10 +70,43 @@ class Verifier:
                 largest = max(largest, difference)
         return largest
 
-    def _run(self, session: Session) -> list[list[Array]]:
+    def _run(self, path: Path, description: str) -> list[list[Array]]:
         """Return, for each output, its numbers in each trial."""
-        results = [session.run(inputs) for inputs in self._trials]
+        with TemporaryDirectory(prefix="numbn-") as folder:
+            if self._rounded:
+                model = _without_rounding(files.load(path)[0], self._rounded)
+                files.save(model, path := Path(folder, path.name))
+            session = Session(path, description)
+            results = [session.run(inputs) for inputs in self._trials]
         return [list(map(_numbers, trials)) for trials in zip(*results, strict=True)]
+
+
+def _without_rounding(model: Model, names: set[str]) -> Model:
+    """Let these activations bypass their quantizers, which no fold touches.
+
+    A quantizer can turn a change in the last digit into a whole step. That spreads through the
+    later layers, so a tolerance that allowed for it would hide real faults.
+    """
+    sources = _requantized(model.proto)
+    for node in model.proto.graph.node:
+        if y := next((name for name in node.output if name in names), None):
+            node.CopyFrom(onnx.helper.make_node("Identity", [sources[y]], [y]))
+    return model
+
+
+def _requantized(model: onnx.ModelProto) -> dict[str, str]:
+    """Map each DequantizeLinear's output to the input of the QuantizeLinear that feeds it."""
+    quantized: dict[str, str] = {}
+    sources = {}
+    for node in (node for node in model.graph.node if node.input and node.output):
+        x, y, op = node.input[0], node.output[0], protos.op_of(node)
+        if op == "QuantizeLinear":
+            quantized[y] = x
+        elif x in quantized and op == "Clip":  # as PyTorch exports a range of 7 bits
+            quantized[y] = quantized[x]
+        elif x in quantized and op == DEQUANTIZE:
+            sources[y] = quantized[x]
+    return sources
 
 
 def _seen_by_first_norms(scope: Scope) -> _Statistics:
