@@ -27,6 +27,7 @@ class Layer:
     geometry: dict[str, Any] = field(default_factory=dict)  # for `fold.into_next`
     separate_bias: bool = False  # the format adds the bias in a node of its own
     compute_dtype: np.dtype[Any] | None = None  # if it casts its weight to another type to run
+    taken: ScaleShift | None = None  # all that has been folded into it from before
 
     @property
     def inputs(self) -> int:
@@ -46,14 +47,17 @@ class Layer:
 
     def after(self, norm: ScaleShift) -> Self:
         """Return the one layer that computes `norm` and then this layer."""
-        if not norm.shift.any() and norm.scale.all():
-            return self.scaled_by(norm, activation=None)[0]  # with no shift, padding is harmless
+        taken = norm.then(self.taken) if self.taken else norm
+        if self.taken and norm.shift.any():  # two folds that each cost little may add up to much
+            algebra.check_cancellation_alone(taken, self.compute_dtype or self.dtype)
+        if not norm.shift.any() and norm.scale.all():  # with no shift, padding is harmless
+            return replace(self.scaled_by(norm, activation=None)[0], taken=taken)
         if narrowed := self._narrowed():
             narrowed.after(norm)
         weight, bias = algebra.into_next(
             self.weight, self._channel_bias, norm, self.layout, **self.geometry
         )
-        return self._with(weight, bias)
+        return replace(self._with(weight, bias), taken=taken)
 
     def scaled_by(self, norm: ScaleShift, activation: str | None) -> tuple[Self, Array]:
         """Take over the scale of the `norm` before this layer. Also return the shift it leaves."""
@@ -166,7 +170,7 @@ class Scaling:
             # That mean is no longer near the norm's input, and subtracting it would cost accuracy.
             norm = replace(other.norm, mean=np.zeros_like(other.norm.mean))
         merged = Scaling(self.map.then(other.map), self.axis or other.axis, self.dtype, norm)
-        if self.norm is None and self.shifts and other.scales:  # the subtraction now comes last
+        if self.norm is None and (self.shifts or other.norm):  # the subtraction now comes last
             algebra.check_cancellation_alone(merged.map, self.dtype)
         if norm is None:
             merged.as_arithmetic()
