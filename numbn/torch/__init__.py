@@ -5,16 +5,17 @@ Where each call runs
 Whatever runs with `torch.nn`'s layer runs with these, and the outputs have its strides.
 
 - **On numbn's kernels:** both orders of gradient, forward mode, `vmap`, `jvp`, `hvp` and their
-  nestings, checkpointing, autocast, dispatch modes, and `torch.compile`, to which the norm is one
-  opaque operator. CUDA tensors need the `cuda` extra.
+  nestings, checkpointing, autocast and dispatch modes. CUDA tensors need the `cuda` extra.
 - **On PyTorch's operator:** export, TorchScript, tracing, function modes, tensor subclasses, other
-  devices and ROCm, and an empty batch.
+  devices and ROCm, and an empty batch. So are CUDA tensors that are too small to gain, and all of
+  them if the kernels cannot run; `report` then says why.
 - **On PyTorch's arithmetic:** third derivatives and beyond, forward mode within forward mode, and
   `is_grads_batched`.
+- **Under `torch.compile`:** a converted norm is left to the compiler. numbn's own layers and
+  `batch_norm` keep their kernels and their accuracy, as one opaque operator.
 
-To `torch.fx` a layer is a leaf. Importing this adds the layers to the tables of eager quantization.
-PyTorch 2.13 is tested. For 2.8, the oldest that is allowed, only its source has been checked for
-what numbn calls.
+To `torch.fx` a layer is a leaf. Eager quantization takes converted norms, and numbn's own layers
+after `revert`. PyTorch 2.13 and 2.11 are tested.
 
 What folds
 ----------
@@ -47,8 +48,7 @@ from .._common import require
 
 require("torch", extra="torch", purpose="numbn.torch")
 
-from . import _quantization  # noqa: E402
-from ._convert import convert, revert  # noqa: E402
+from ._convert import convert, freeze, revert  # noqa: E402
 from ._folding import fold, fold_in_place, load_folded, plan  # noqa: E402
 from ._functional import batch_norm  # noqa: E402
 from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm  # noqa: E402
@@ -64,11 +64,10 @@ __all__ = [
     "convert",
     "fold",
     "fold_in_place",
+    "freeze",
     "load_folded",
     "plan",
     "recompute",
     "report",
     "revert",
 ]
-
-_quantization.register()

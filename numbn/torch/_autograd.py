@@ -15,25 +15,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
 
-from . import _composed, _passes
+from . import _composed, _passes, _private, _recompute
 from ._batching import forward_over_batch, over_batch
-from ._calls import LEAVES, PLAIN, SAVED, Call, Maybe, Maybes, is_eager
-from ._operator import BACKWARD, FORWARD, SECOND_ORDER, run_pass
+from ._calls import LEAVES, PLAIN, SAVED, Call, Maybe, Maybes
+from ._operator import BACKWARD, FORWARD, SECOND_ORDER, on_kernels, run_pass
+from ._private import is_eager, is_legacy_batched, shown_as, unwrap_if_dead
 
 _MASK = SAVED.index("mask")
 _NO_LEAVES = (None,) * len(LEAVES)
-
-
-def shown_as(name: str) -> Callable[[Any], Any]:
-    """Name an autograd function for the profiler and for `grad_fn`."""
-
-    def rename(cls: Any) -> Any:
-        cls.__name__, cls._backward_cls.__name__ = f"numbn::{name}", f"numbn::{name}Backward"
-        return cls
-
-    return rename
 
 
 def bare_apply(cls: Any) -> Callable[..., Any]:
@@ -42,7 +32,7 @@ def bare_apply(cls: Any) -> Callable[..., Any]:
 
 
 def _wanted(ctx: Any, gradients: Maybes, first: int = 1) -> Maybes:
-    """One for each argument, where these are the gradients of some from the `first`."""
+    """Place `gradients` among the function's arguments from `first`, where they are needed."""
     found: list[Maybe] = [None] * len(needs := ctx.needs_input_grad)
     for place, gradient in enumerate(gradients, first):
         if needs[place]:
@@ -58,7 +48,7 @@ def _sums(left: Maybes, right: Maybes) -> Maybes:
 
 def _is_legacy_batch(*tensors: Maybe) -> bool:
     """`is_grads_batched` has a `vmap` of its own, which autograd functions cannot join."""
-    return any(tensor is not None and is_legacy_batchedtensor(tensor) for tensor in tensors)
+    return any(tensor is not None and is_legacy_batched(tensor) for tensor in tensors)
 
 
 def _composed_pass(
@@ -85,7 +75,7 @@ class _Pass(torch.autograd.Function):
     @classmethod
     def apply(cls, call: Call, *tensors: Any) -> Any:
         """PyTorch's `apply` first binds default arguments, at more than a small batch's cost."""
-        if torch._C._are_functorch_transforms_active():
+        if _private.is_transforming():
             return super().apply(call, *tensors)
         # What outlives a transform of torch.func is still wrapped, and has no memory of its own.
         plain = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in tensors]
@@ -107,7 +97,7 @@ class _Pass(torch.autograd.Function):
 
 
 def _as_tangents(ctx: Any, found: Maybes) -> Maybes:
-    """Each result must have one, of its own type."""
+    """Give each result a tangent of its own type, as PyTorch requires."""
     x = ctx.saved_tensors[1]
     return tuple(
         form and (x.new_zeros(form[0], dtype=form[1]) if each is None else each.to(form[1]))
@@ -115,33 +105,25 @@ def _as_tangents(ctx: Any, found: Maybes) -> Maybes:
     )
 
 
-def _to_save(call: Call, tensors: Maybes, y: Tensor, stats: Maybe) -> Maybes:
-    """No more than the gradients depend on, so that the rest may be freed or changed."""
-    x, gamma, beta, mean, var, residual, mask = tensors
+def saved_by(ctx: Any) -> Maybes:
+    """Return what a forward pass saved, in the order of SAVED."""
+    x, gamma, beta, mean, var, residual, mask, stats = ctx.saved_tensors
+    residual = residual.detach() if ctx.call.saves_y else residual
+    return x, gamma, ctx.beta if beta is None else beta, mean, var, residual, mask, stats
+
+
+def _to_save(
+    call: Call, y: Tensor, stats: Maybe, x: Maybe, gamma: Maybe, beta: Maybe, *others: Maybe
+) -> Maybes:
+    """Keep only what the gradients depend on, so that the rest may be freed or changed."""
+    mean, var, residual, mask = others
     if call.training:
         mean = var = None
     if not call.activation:
         beta = residual = None
-    return x, gamma, beta, mean, var, y if call.saves_y else residual, mask, stats
-
-
-def _with_own_statistics(x: Maybe, gamma: Maybe, beta: Maybe, *others: Any) -> Maybes:
-    """A training call may move them unnoticed, and z must be found again as it was."""
-    mean, var, *rest = others
-    return (
-        x,
-        gamma,
-        beta,
-        *(each if each.requires_grad else each.clone() for each in (mean, var)),
-        *rest,
-    )
-
-
-def saved_by(ctx: Any) -> Maybes:
-    saved = ctx.saved_tensors
-    if not ctx.call.saves_y:
-        return saved
-    return *saved[: _MASK - 1], saved[_MASK - 1].detach(), *saved[_MASK:]
+    elif residual is not None and call.saves_y:
+        residual = y
+    return x, gamma, beta, mean, var, residual, mask, stats
 
 
 def _first_order(options: tuple[Any, ...], gy: Tensor, *saved: Maybe) -> Maybes:
@@ -166,6 +148,8 @@ def leaf_gradients(ctx: Any, call: Call, gy: Maybe) -> Maybes:
 
 @shown_as("Normalize")
 class Normalize(_Pass):
+    """The forward pass in the form that every transform of PyTorch can follow."""
+
     @staticmethod
     def forward(call: Call, *tensors: Maybe) -> Maybes:
         return run_pass(FORWARD, call, *tensors)
@@ -173,12 +157,13 @@ class Normalize(_Pass):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.call, *tensors = inputs
-        saved = _to_save(ctx.call, tuple(tensors), *output)
+        ctx.beta, (y, stats) = None, output
+        saved = _to_save(ctx.call, y, stats, *tensors)
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
         if ctx.call.training:
-            ctx.mark_non_differentiable(output[1])
+            ctx.mark_non_differentiable(stats)
 
     @staticmethod
     def backward(ctx: Any, gy: Maybe, _: None) -> Maybes:
@@ -196,34 +181,66 @@ class Normalize(_Pass):
 
 
 @shown_as("Normalize")
-class Eager(torch.autograd.Function):
-    """`Normalize` at less cost, where `is_eager`. `make` gives y and the statistics."""
+class Direct(torch.autograd.Function):
+    """`Normalize` for the usual call, where only ordinary autograd is at work. It costs less."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: Call, make: Callable[[], tuple[Tensor, Maybe]], *tensors: Maybe
-    ) -> Tensor:
-        y, stats = make()
-        ctx.call = call
-        if call.activation and not call.training:
-            tensors = _with_own_statistics(*tensors)
-        ctx.save_for_backward(*_to_save(call, tensors, y, stats))
+    def forward(ctx: Any, call: Call, x: Tensor, gamma: Maybe, beta: Maybe, *others: Maybe) -> Any:
+        y, stats = _passes.forward(call, x, gamma, beta, *others)
+        if _recompute.context.recipes is not None:
+            ctx.output = _recompute.remember(call, y, stats, x, gamma, beta, *others)
+        ctx.call, ctx.beta = call, None
+        if call.training and call.activation:
+            # The gradients take its value from `stats`. Unsaved, it may change, as in torch.nn.
+            ctx.beta, beta = beta, None
+        ctx.save_for_backward(*_to_save(call, y, stats, x, gamma, beta, *others))
         ctx.set_materialize_grads(False)
         return y
 
     @staticmethod
     def backward(ctx: Any, gy: Maybe) -> Maybes:
-        if gy is None:
-            return _wanted(ctx, ())
         call = ctx.call
         is_last = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
-        is_plain = is_last and type(gy) in PLAIN and not is_legacy_batchedtensor(gy) and is_eager()
-        if is_plain and (call.activation or not call.has_residual):
-            return _wanted(ctx, _passes.backward(call, gy, *ctx.saved_tensors), 2)
-        return _wanted(ctx, leaf_gradients(ctx, call, gy), 2)
+        is_direct = is_last and type(gy) in PLAIN and not is_legacy_batched(gy) and is_eager()
+        if is_direct and (call.activation or not call.has_residual):
+            return _wanted(ctx, on_kernels(BACKWARD, call, gy, *ctx.saved_tensors))
+        return _wanted(ctx, leaf_gradients(ctx, call, gy))
 
 
-record = bare_apply(Eager)
+@shown_as("Frozen")
+class Frozen(torch.autograd.Function):
+    """A call with given statistics, of which only x and the residual need gradients.
+
+    It does not hold x. The activation must be piecewise linear, and its slope is read from y.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Any) -> Any:
+        y, _ = _passes.forward(call, *tensors)
+        _, gamma, _, _, var, _, _ = tensors
+        scale = (var.to(torch.promote_types(var.dtype, torch.float32)) + call.eps).rsqrt_()
+        scale = (scale if gamma is None else scale.mul_(gamma)).view(-1, *[1] * (y.ndim - 2))
+        # Of these, only PyTorch's ReLU saves its output. The others' may still be changed in place.
+        gate = y if call.activation == "relu" else None
+        if call.activation == "relu6":
+            gate = (y <= 0).logical_or_(y >= 6)
+        elif call.activation == "leaky_relu":
+            gate = (y > 0).logical_not_()
+        ctx.call = call
+        ctx.save_for_backward(scale, gate)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gy: Tensor) -> Maybes:
+        (scale, gate), activation = ctx.saved_tensors, ctx.call.activation
+        if activation == "relu":
+            gy = torch.ops.aten.threshold_backward(gy, gate, 0)
+        elif activation:
+            gy = torch.where(gate, 0.0 if activation == "relu6" else gy * ctx.call.slope, gy)
+        return _wanted(ctx, ((gy * scale).to(gy.dtype), None, None, None, None, gy))
+
+
+apply_direct, apply_frozen = bare_apply(Direct), bare_apply(Frozen)
 
 
 @shown_as("Gradient")
@@ -252,7 +269,7 @@ _second_order_outside = torch.compiler.disable(second_order)
 
 
 def _taken_apart(tensors: Maybes) -> tuple[Maybe, Maybes, Maybes]:
-    """A second order's gy, what was saved, and its cotangents."""
+    """Split the arguments of a second order into gy, the saved tensors and the cotangents."""
     return tensors[0], tensors[1 : 1 + len(SAVED)], tensors[1 + len(SAVED) :]
 
 
@@ -261,7 +278,7 @@ def _is_awaited(ctx: Any, first: Maybes) -> bool:
     present = sum(tensor is not None for tensor in first)
     try:
         nodes = [node for node, _ in ctx.next_functions[:present] if node is not None]
-        return any(map(torch._C._will_engine_execute_node, nodes))
+        return any(map(_private.will_execute, nodes))
     except RuntimeError:  # which is how it answers for a leaf that was asked for
         return True
 

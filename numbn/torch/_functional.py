@@ -1,17 +1,25 @@
 """`batch_norm`, and which way each call of it takes."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._engine import Plan, checks
+from .._engine import checks
 from .._engine.checks import Activation
-from . import _calls, _composed, _passes, _recompute
-from ._autograd import Normalize, record
-from ._calls import PLAIN, Call, Maybe, Maybes
+from .._engine.gpu_support import GpuKernelError
+from . import _composed, _devices, _passes, _private
+from ._autograd import Normalize, apply_direct, apply_frozen
+from ._calls import PLAIN, Call, Maybe
+from ._private import has_storage, is_direct, is_profiling
+from ._recompute import pack
+
+# An activation's name and slope.
+Activated = tuple[str | None, float]
+NO_ACTIVATION: Activated = None, 0.0
+# A call's x, gamma, beta, mean, var, residual and mask.
+Tensors = tuple[Any, ...]
 
 # For each type of input, the types that PyTorch allows its parameters.
 _PARAMETER_TYPES = {
@@ -20,7 +28,7 @@ _PARAMETER_TYPES = {
     torch.float16: (torch.float32, torch.float16),
     torch.bfloat16: (torch.float32, torch.bfloat16),
 }
-_IS_ROCM = torch.version.hip is not None  # whose tensors also say `is_cuda`
+_NUMBERS = float, int
 
 
 def batch_norm(
@@ -49,109 +57,125 @@ def batch_norm(
             input's without axis 1, or the input's with 1 there and on any axis to broadcast over.
     """
     tensors = input, weight, bias, running_mean, running_var, residual, mask
-    name, slope = checks.activation(activation)
-    return normalize(tensors, training, momentum, eps, name, slope)
+    return normalize(tensors, training, momentum, eps, checks.activation(activation))
 
 
 def normalize(
-    tensors: Maybes,
+    tensors: Tensors,
     training: bool,
     momentum: float,
     eps: float,
-    activation: str | None,
-    slope: float,
+    activation: Activated,
+    is_known_direct: bool = False,
+    batches: Maybe = None,
 ) -> Tensor:
-    """Of the leaves and the mask."""
-    *_, residual, mask = tensors
-    is_compiling = torch.compiler.is_dynamo_compiling()
-    is_watched = _is_exporting() if is_compiling else _calls.is_watched()
-    if not is_watched and settings_suit(training, momentum, eps):
-        flags = residual is not None, mask is not None
-        call = Call(bool(training), eps, 1.0 - momentum, activation, slope, *flags)
-        if not is_compiling and (plan := eager_plan(call, tensors)):
-            return recorded(call, functools.partial(run_plan, plan, call, tensors), tensors)
-        is_recorded = not is_compiling and _calls.is_being_recorded()
-        if check_additions(tensors) and not is_recorded and _tensors_suit(call, tensors):
-            return _differentiable(tuple(call), *tensors)
-    return _by_pytorch(tensors, training, momentum, eps, activation, slope)
+    """Normalize by the shortest way that can serve this call.
+
+    Args:
+        is_known_direct: Whether the caller has already found `is_direct` to be true.
+        batches: The count of batches, if the running statistics are a plain average over them.
+    """
+    x, gamma, beta, mean, var, residual, mask = tensors
+    has_residual, has_mask = residual is not None, mask is not None
+    if has_residual or has_mask:
+        check_additions(x, residual, mask)
+    direct = is_known_direct or (not is_dynamo_compiling() and is_direct(pack))
+    if not ((direct or _may_use_kernels()) and suits(tensors, training, momentum, eps, direct)):
+        return by_pytorch(tensors, training, momentum, eps, activation)
+    if batches is not None:
+        return averaging(normalize, tensors, momentum, eps, activation, batches)
+
+    call = Call(training, eps, 1.0 - momentum, *activation, has_residual, has_mask)
+    way = apply_direct if direct else _transformable
+    if not torch.is_grad_enabled():
+        way = None if direct and not is_profiling() else way
+    elif not training:
+        if direct and not saves_input(tensors, activation):
+            way = apply_frozen if x.requires_grad or has_residual else None
+        elif call.activation:  # its gradient needs these as they are now, and they may move
+            beta, mean, var = (t if t is None else t.clone() for t in (beta, mean, var))
+            tensors = x, gamma, beta, mean, var, residual, mask
+    try:
+        return way(call, *tensors) if way else _passes.forward(call, *tensors)[0]
+    except GpuKernelError as error:
+        _devices.give_up(error)
+    return by_pytorch(tensors, training, momentum, eps, activation)
 
 
-def _by_pytorch(
-    tensors: Any,
+def saves_input(tensors: Tensors, activation: Activated) -> bool:
+    """Return whether the gradients of a call with given statistics depend on x."""
+    (_, *per_channel, _, mask), (name, slope) = tensors, activation
+    is_straight = name in (None, "relu", "relu6") or (name == "leaky_relu" and slope >= 0)
+    is_learning = any(each is not None and each.requires_grad for each in per_channel)
+    return is_learning or mask is not None or not is_straight
+
+
+def averaging(
+    run: Any, tensors: Tensors, momentum: float, eps: float, activation: Activated, batches: Tensor
+) -> Tensor:
+    """Train with running statistics that are a plain average, as with `momentum=None`.
+
+    The kernels skip a channel that has no finite statistics, but all channels share one count. So
+    a batch that all skip is not counted, and otherwise a channel that skips becomes NaN.
+    """
+    x, gamma, beta, mean, var, residual, mask = tensors
+    own = torch.zeros_like(mean), torch.full_like(var, -1)
+    y = run((x, gamma, beta, *own, residual, mask), True, 1.0, eps, activation)
+    is_counted = ~(own[1] < 0)
+    counts = is_counted.any()
+    for running, new in zip((mean, var), own, strict=True):
+        moved = running.lerp(torch.where(is_counted, new, torch.nan), momentum)
+        # PyTorch moves them without a new version, so an earlier call's backward pass still runs.
+        target = running.data if not is_dynamo_compiling() and _private.is_eager() else running
+        target.copy_(torch.where(counts, moved, running))
+    batches.sub_((~counts).long())
+    return y
+
+
+def by_pytorch(
+    tensors: Tensors,
     training: bool,
     momentum: float,
     eps: float,
-    activation: str | None,
-    slope: float,
+    activation: Activated,
     spelled_out: bool = False,
 ) -> Tensor:
     x, gamma, beta, mean, var, residual, mask = tensors
-    options = training, momentum, eps, activation or "", slope
+    options = training, momentum, eps, activation[0] or "", activation[1]
     return _composed.by_pytorch(x, mean, var, gamma, beta, *options, residual, mask, spelled_out)
 
 
+def _transformable(call: Call, *tensors: Maybe) -> Tensor:
+    return _as_one_node(tuple(call), *tensors)
+
+
 @torch.compiler.allow_in_graph
-def _differentiable(options: tuple[Any, ...], *tensors: Maybe) -> Tensor:
-    """The way that every transform can follow, and that `torch.compile` takes as one node."""
+def _as_one_node(options: tuple[Any, ...], *tensors: Maybe) -> Tensor:
+    """Normalize in the way that every transform can follow. The compiler does not look inside."""
     call = Call(*options)
-    if not _calls.has_nested_tangents():
+    if not _private.has_nested_tangents():
         return Normalize.apply(call, *tensors)[0]
-    settings = call.training, 1.0 - call.decay, call.eps, call.activation, call.slope
-    return _by_pytorch(tensors, *settings, spelled_out=True)
+    activation = call.activation, call.slope
+    return by_pytorch(tensors, call.training, 1.0 - call.decay, call.eps, activation, True)
+
+
+def _may_use_kernels() -> bool:
+    """Return False where a graph is being made that must hold only PyTorch's own operators."""
+    if is_dynamo_compiling():
+        return not _is_exporting()
+    return not (_private.is_watched() or _private.is_being_recorded())
 
 
 @torch.compiler.assume_constant_result
 def _is_exporting() -> bool:
-    """Asked from outside the compiler, which in some releases always says yes."""
+    """Ask from outside the compiler, which in some releases always says yes."""
     return torch.compiler.is_exporting()
 
 
-def eager_plan(call: Call, tensors: Maybes) -> Plan | None:
-    """The plan of a call that can go straight to the kernels. It looks at each tensor once."""
-    if not _calls.is_eager() or type(tensors[0]) not in PLAIN:
-        return None
-    try:
-        forms = [None if tensor is None else _passes.form_of(tensor) for tensor in tensors]
-    except (RuntimeError, AttributeError, TypeError):  # no strides, no memory, or no tensor
-        return None
-    key = call.training, call.activation, *forms
-    if (plan := _passes.plans.get(key, ...)) is not ...:
-        return plan
-    is_stored = all(form[-1] for form in filter(None, forms))
-    if not (check_additions(tensors) and is_stored and _tensors_suit(call, tensors)):
-        return _passes.remember(key, None)
-    row, named = _passes.forward_row(call), _passes.forward_arguments(call, *tensors)
-    return _passes.remember(key, _passes.plan_of(row, row.pick_arguments(named)))
-
-
-def run_plan(plan: Plan, call: Call, tensors: Maybes) -> tuple[Tensor, Maybe]:
-    """y, and the statistics."""
-    named = _passes.forward_arguments(call, *tensors)
-    found = plan.run(plan.operation.pick_arguments(named), named)
-    return found["y"], found.get("stats")
-
-
-def recorded(
-    call: Call, make: Callable[[], tuple[Tensor, Maybe]], tensors: Maybes, apply: Any = record
-) -> Tensor:
-    """The y that `make` gives, as autograd's result of this call."""
-    if not (torch.is_grad_enabled() or torch._C._autograd._profiler_enabled()):
-        return make()[0]
-    if _recompute.context.recipes is not None and torch.is_grad_enabled():
-        make = functools.partial(_recompute.remembering, call, make, tensors)
-    return apply(call, make, *tensors)
-
-
-def settings_suit(training: bool, momentum: float, eps: float) -> bool:
-    are_numbers = isinstance(momentum, float | int) and isinstance(eps, float | int)
-    return are_numbers and isinstance(training, int) and (eps > 0 if training else eps >= 0)
-
-
-def check_additions(tensors: Maybes) -> bool:
-    """PyTorch would broadcast a residual or a mask of the wrong shape. False if x is no batch."""
-    x, *_, residual, mask = tensors
-    if not isinstance(x, Tensor) or x.is_nested or x.ndim < 2:
-        return False
+def check_additions(x: Any, residual: Any, mask: Any) -> None:
+    """Refuse a residual or a mask of the wrong shape, which PyTorch would broadcast."""
+    if type(x) not in PLAIN or x.is_nested or x.ndim < 2 or torch.jit.is_tracing():
+        return
     for name, tensor in (("residual", residual), ("mask", mask)):
         if not (tensor is None or isinstance(tensor, Tensor)):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -161,28 +185,42 @@ def check_additions(tensors: Maybes) -> bool:
     if mask is not None:
         checks.mask_type(mask.dtype, not (mask.is_floating_point() or mask.is_complex()))
         checks.mask_shape(tuple(mask.shape), tuple(x.shape), (1,))
-    return True
 
 
-def is_on_a_device_of_ours(x: Tensor) -> bool:
-    return x.is_cpu or (x.is_cuda and not _IS_ROCM)
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
 
 
-def _tensors_suit(call: Call, tensors: Maybes) -> bool:
-    x, gamma, beta, mean, var, residual, _ = tensors
-    assert x is not None
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in PLAIN or tensor.layout != torch.strided or tensor.device != x.device
-        ):
-            return False
-    if not is_on_a_device_of_ours(x) or not (allowed := _PARAMETER_TYPES.get(x.dtype)):
+def suits(tensors: Tensors, training: bool, momentum: float, eps: float, direct: bool) -> bool:
+    """Return whether the kernels take this call. PyTorch runs any other, or raises its error."""
+    x, gamma, beta, mean, var, residual, mask = tensors
+    is_dense = has_storage if direct else _is_strided  # a transform's tensors have no storage
+    if type(x) not in PLAIN or x.is_nested or x.ndim < 2 or not is_dense(x):
+        return False
+    if not (
+        type(training) is bool and isinstance(momentum, _NUMBERS) and isinstance(eps, _NUMBERS)
+    ):
+        return False
+    channels, device = x.shape[1], x.device
+    shape, allowed = (channels,), _PARAMETER_TYPES.get(x.dtype)
+    if not allowed or (mean is None) != (var is None):
         return False
     for tensor in (mean, var, gamma, beta):
         if tensor is not None:
-            if tensor.dtype not in allowed or tensor.shape != (x.shape[1],):
+            if type(tensor) not in PLAIN or tensor.dtype not in allowed or tensor.shape != shape:
+                return False
+            if tensor.device != device or not is_dense(tensor):
                 return False
             allowed = (tensor.dtype,)
-    if (mean is None) != (var is None) or (residual is not None and residual.dtype != x.dtype):
+    for tensor in (residual, mask):
+        if tensor is not None and (
+            type(tensor) not in PLAIN or tensor.device != device or not is_dense(tensor)
+        ):
+            return False
+    if residual is not None and residual.dtype != x.dtype:
         return False
-    return x.numel() > x.shape[1] if call.training else mean is not None and x.numel() > 0
+    if not x.is_cpu and _devices.leaves_to_pytorch(x, is_worthwhile=mask is not None):
+        return False
+    if training:
+        return eps > 0 and x.numel() > channels
+    return eps >= 0 and mean is not None and x.numel() > 0

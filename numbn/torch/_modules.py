@@ -1,4 +1,4 @@
-"""The layers. They inherit PyTorch's constructors and state, and replace only `forward`.
+"""The `forward` of every converted norm, and numbn's own layers, which have the same one.
 
 Pickled models name this module, which therefore must keep its name.
 """
@@ -8,26 +8,184 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.compiler import is_dynamo_compiling
 
 from .._engine import checks
 from .._engine.checks import Activation
-from . import _composed, _functional, _fusion
+from . import _composed, _devices, _functional, _private
 from ._autograd import Normalize
-from ._calls import Call, Maybes
+from ._calls import Call
+from ._functional import NO_ACTIVATION, Activated, Tensors
+from ._private import BUFFERS, PARAMETERS
+
+# The attribute of a converted norm that takes its statistics over all processes.
+IS_SYNCHRONIZED = "_is_synchronized"
 
 
-class Norm(_BatchNorm):
-    """The `forward` of all of numbn's layers. The constructors are PyTorch's, and one keyword more.
+def forward(
+    self: Any, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
+) -> Tensor:
+    """Normalize the input, with a `residual` and a `mask` as in `numbn.torch.batch_norm`."""
+    if not torch.jit.is_scripting():
+        return _called(self, input, residual, mask)
+    self._check_input_dim(input)
+    mean, var, training, momentum = _begin(
+        self.training,
+        self.track_running_stats,
+        self.momentum,
+        self.running_mean,
+        self.running_var,
+        self.num_batches_tracked,
+    )
+    name, slope = getattr(self, "_activation", ""), getattr(self, "_slope", 0.0)
+    gamma, beta, eps = self.weight, self.bias, self.eps
+    return _composed.by_pytorch(
+        input, mean, var, gamma, beta, training, momentum, eps, name, slope, residual, mask
+    )
+
+
+# TorchScript would read an annotation of `self` as a type of its own.
+del forward.__annotations__["self"]
+USUAL_FORWARDS = _private.BatchNorm.forward, nn.SyncBatchNorm.forward, forward
+
+
+def _begin(
+    training: bool,
+    tracks: bool,
+    momentum: float | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    batches: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None, bool, float]:
+    """Count the batch as PyTorch does, and return the arguments that it gives `F.batch_norm`."""
+    if training and not tracks:
+        return None, None, True, 0.0
+    if training and batches is not None:
+        batches.add_(1)
+        if momentum is None:
+            return mean, var, True, 1.0 / float(batches)
+    uses_batch = training or (mean is None and var is None)
+    return mean, var, uses_batch, 0.0 if momentum is None else momentum
+
+
+def _called(norm: Any, input: Any, residual: Any, mask: Any) -> Tensor:
+    if isinstance(input, fx.Proxy) and _is_leaf(norm, input.tracer):
+        given = {k: v for k, v in (("residual", residual), ("mask", mask)) if v is not None}
+        path = input.tracer.path_of_module(norm)
+        return input.tracer.create_proxy("call_module", path, (input,), given)
+    if isinstance(norm, Norm):
+        return run(norm, (norm._activation or None, norm._slope), False, input, residual, mask)
+    if type(norm).forward not in USUAL_FORWARDS:  # its class has been changed since `convert`
+        return type(norm).forward(norm, input, *[t for t in (residual, mask) if t is not None])
+    return run(norm, NO_ACTIVATION, False, input, residual, mask)
+
+
+def _is_leaf(norm: nn.Module, tracer: Any) -> bool:
+    """torch.fx takes only the modules of torch.nn for leaves. So others record their own calls."""
+    is_part = isinstance(tracer, fx.Tracer) and tracer.root is not norm
+    return is_part and not hasattr(tracer, "opens_norms")
+
+
+def run(
+    norm: Any,
+    activation: Activated,
+    is_direct: bool,
+    input: Tensor,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Do what PyTorch's `forward` does, and then the activation."""
+    norm._check_input_dim(input)
+    parameters, buffers = norm.__dict__[PARAMETERS], norm.__dict__[BUFFERS]
+    try:  # `Module.__getattr__` would take as long as a small batch does
+        gamma, beta = parameters["weight"], parameters["bias"]
+        state = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    except KeyError:  # it is parametrized, pruned or a replica
+        gamma, beta = norm.weight, norm.bias
+        state = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    mean, var, training, momentum = _begin(
+        norm.training, norm.track_running_stats, norm.momentum, *state
+    )
+    tensors = input, gamma, beta, mean, var, residual, mask
+    return normalize_in(norm, tensors, training, momentum, norm.eps, activation, is_direct)
+
+
+def normalize_in(
+    norm: Any,
+    tensors: Tensors,
+    training: bool,
+    momentum: float,
+    eps: float,
+    activation: Activated,
+    is_direct: bool,
+) -> Tensor:
+    """Do for `norm` what `F.batch_norm` does, and then the activation."""
+    is_average = norm.momentum is None and training and tensors[3] is not None
+    batches = norm.num_batches_tracked if is_average else None
+    if not is_direct:  # a fused call is direct, and is never synchronized
+        if training and is_sharing(norm):
+            arguments = tensors, momentum, eps, activation
+            return _normalize_together(norm.process_group, batches, *arguments)
+        if is_dynamo_compiling() and not isinstance(norm, Norm):
+            # The compiler fuses PyTorch's operator with its neighbours, and cannot see into ours.
+            _functional.check_additions(tensors[0], *tensors[-2:])
+            return _functional.by_pytorch(tensors, training, momentum, eps, activation)
+    return _functional.normalize(tensors, training, momentum, eps, activation, is_direct, batches)
+
+
+def is_synchronized(norm: nn.Module) -> bool:
+    return isinstance(norm, _SYNCHRONIZED) or IS_SYNCHRONIZED in norm.__dict__
+
+
+def is_sharing(norm: Any) -> bool:
+    """Return whether a call of `norm` now takes its statistics over several processes."""
+    if not (norm.training and is_synchronized(norm) and dist.is_available()):
+        return False
+    return dist.is_initialized() and dist.get_world_size(norm.process_group) > 1
+
+
+@torch.compiler.disable
+def _normalize_together(
+    group: Any, batches: Any, tensors: Tensors, momentum: float, eps: float, activation: Activated
+) -> Tensor:
+    x, gamma, beta, mean, var, residual, mask = tensors
+    group = group or dist.group.WORLD
+    _functional.check_additions(x, residual, mask)
+    if not x.is_cpu and _devices.leaves_to_pytorch(x, is_worthwhile=True):
+        if mask is not None or x.is_meta:
+            raise NotImplementedError(f"numbn synchronizes on the CPU and CUDA, not on {x.device}")
+        shared = eps, momentum, group, dist.get_world_size(group)
+        z = _private.synchronize_by_pytorch(x, gamma, beta, mean, var, *shared)
+        z = z if residual is None else z + residual
+        return _composed.activate(z, activation[0] or "", activation[1])
+    for tensor in tensors:
+        if tensor is not None and tensor.device != x.device:
+            raise RuntimeError(f"the input is on {x.device}, and the layer on {tensor.device}")
+    if any(each is not None and each.shape != x.shape[1:2] for each in (gamma, beta, mean, var)):
+        raise RuntimeError(f"the input has {x.shape[1]} channels, which the layer has not")
+
+    def together(tensors: Tensors, _: bool, momentum: float, *__: Any) -> Tensor:
+        flags = residual is not None, mask is not None
+        call = Call(True, checks.eps(eps), 1.0 - momentum, *activation, *flags, group)
+        return Normalize.apply(call, *tensors)[0]
+
+    if batches is None:
+        return together(tensors, True, momentum)
+    return _functional.averaging(together, tensors, momentum, eps, activation, batches)
+
+
+class Norm(_private.BatchNorm):
+    """The base of numbn's own layers. The constructors are PyTorch's, with one keyword more.
 
     Args:
-        activation: What follows the norm and the residual, as in `numbn.batch_norm`.
+        activation: What follows the norm and the residual, as in `numbn.batch_norm`. Tools that
+            rebuild norms, such as `convert_sync_batchnorm`, drop it: use `convert(sync=True)`.
     """
 
-    __constants__ = [*_BatchNorm.__constants__, "_activation", "_slope"]  # noqa: RUF012
+    __constants__ = [*_private.BatchNorm.__constants__, "_activation", "_slope"]  # noqa: RUF012
     __jit_unused_properties__ = ["activation"]  # noqa: RUF012
     _activation, _slope = "", 0.0
-    _is_synchronized = False
+    forward = forward
 
     def __init__(
         self,
@@ -59,110 +217,28 @@ class Norm(_BatchNorm):
     def extra_repr(self) -> str:
         return super().extra_repr() + f", activation={self.activation!r}" * bool(self._activation)
 
-    def forward(
-        self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """Normalize the input, with a `residual` and a `mask` as in `numbn.torch.batch_norm`."""
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
-            if isinstance(input, fx.Proxy) and _is_leaf(self, input.tracer):
-                return _as_leaf(self, input, residual=residual, mask=mask)
-        self._check_input_dim(input)
-        momentum = 0.0 if self.momentum is None else self.momentum
-        if self.training and self.track_running_stats:
-            batches = self.num_batches_tracked
-            if batches is not None:
-                batches.add_(1)
-                if self.momentum is None:
-                    momentum = 1.0 / float(batches)
-        keeps_running = self.track_running_stats or not self.training
-        mean = self.running_mean if keeps_running else None
-        var = self.running_var if keeps_running else None
-        training = self.training or (mean is None and var is None)
-
-        gamma, beta, eps = self.weight, self.bias, self.eps
-        name, slope = self._activation, self._slope
-        if not torch.jit.is_scripting():
-            tensors = input, gamma, beta, mean, var, residual, mask
-            return normalize_in(self, tensors, training, momentum, eps, name or None, slope)
-        return _composed.by_pytorch(
-            input, mean, var, gamma, beta, training, momentum, eps, name, slope, residual, mask
-        )
-
-
-def _is_leaf(norm: nn.Module, tracer: Any) -> bool:
-    """torch.fx takes only the modules of torch.nn for leaves. So these record their own calls."""
-    is_part = isinstance(tracer, fx.Tracer) and tracer.root is not norm
-    return is_part and not hasattr(tracer, "opens_norms")
-
-
-def _as_leaf(norm: nn.Module, input: Any, **others: Any) -> Tensor:
-    given = {name: value for name, value in others.items() if value is not None}
-    return input.tracer.create_proxy(
-        "call_module", input.tracer.path_of_module(norm), (input,), given
-    )
-
-
-def normalize_in(
-    norm: Any,
-    tensors: Maybes,
-    training: bool,
-    momentum: float,
-    eps: float,
-    activation: str | None = None,
-    slope: float = 0.0,
-) -> Tensor:
-    """What a converted module does in place of `F.batch_norm`."""
-    options = training, momentum, eps, activation, slope
-    if norm._is_synchronized and norm.training and dist.is_available() and dist.is_initialized():  # noqa: SIM102
-        if dist.get_world_size(norm.process_group) > 1:
-            return _normalize_together(norm.process_group, tensors, *options)
-    if not torch.compiler.is_dynamo_compiling() and _fusion.SITES in norm.__dict__:  # noqa: SIM102
-        if (pending := _fusion.start(norm, tensors, training, momentum, eps)) is not None:
-            return pending
-    return _functional.normalize(tensors, *options)
-
-
-@torch.compiler.disable
-def _normalize_together(
-    group: Any,
-    tensors: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-    activation: str | None,
-    slope: float,
-) -> Tensor:
-    x, *others, residual, mask = tensors
-    if not _functional.is_on_a_device_of_ours(x):
-        raise NotImplementedError(f"numbn synchronizes on the CPU and CUDA, not on {x.device}")
-    _functional.check_additions(tensors)
-    for tensor in (*others, residual, mask):
-        if tensor is not None and tensor.device != x.device:
-            raise RuntimeError(f"the input is on {x.device}, and the layer on {tensor.device}")
-    flags = residual is not None, mask is not None
-    call = Call(training, checks.eps(eps), 1.0 - momentum, activation, slope, *flags)
-    group = (group or dist.group.WORLD) if training else None
-    return Normalize.apply(call._replace(group=group), *tensors)[0]
-
 
 class BatchNorm1d(Norm, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d` on numbn's kernels, with its arguments and its state dict.
 
-    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`.
+    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`. PyTorch's
+    `convert_sync_batchnorm` would drop the activation: use `convert(model, sync=True)` instead.
     """
 
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d` on numbn's kernels, with its arguments and its state dict.
 
-    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`.
+    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`. PyTorch's
+    `convert_sync_batchnorm` would drop the activation: use `convert(model, sync=True)` instead.
     """
 
 
 class BatchNorm3d(Norm, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on numbn's kernels, with its arguments and its state dict.
 
-    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`.
+    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`. PyTorch's
+    `convert_sync_batchnorm` would drop the activation: use `convert(model, sync=True)` instead.
     """
 
 
@@ -173,17 +249,14 @@ class SyncBatchNorm(Norm):
     that, since DistributedDataParallel refuses those on the CPU.
 
     - The group is gloo's for the CPU and NCCL's for CUDA; only gloo has been tested. Other devices
-      raise `NotImplementedError`, and so does a third derivative.
+      use PyTorch's synchronization, without masks. A third derivative raises `NotImplementedError`.
     - Each pass takes a collective, so every process must run the same passes. Under `torch.compile`
       that breaks the graph.
     - Shards may differ in size, and may be empty. If a process dies, the others raise within the
       group's timeout.
     - The gradients of the weight and bias are each process's own share, which
       DistributedDataParallel averages.
-    - A lazy norm takes this class at its first call, which is not synchronized.
     """
-
-    _is_synchronized = True
 
     def __init__(
         self,
@@ -203,5 +276,8 @@ class SyncBatchNorm(Norm):
         self.process_group = process_group
 
     def _check_input_dim(self, input: Tensor) -> None:
-        nn.SyncBatchNorm._check_input_dim(self, input)  # type: ignore[arg-type]
-        nn.SyncBatchNorm._check_non_zero_input_channels(self, input)  # type: ignore[arg-type]
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+
+_SYNCHRONIZED = SyncBatchNorm, nn.SyncBatchNorm

@@ -7,8 +7,9 @@ It has no derivative of its own, since it only ever runs inside an autograd func
 import torch
 from torch import Tensor
 
-from . import _passes, _synchronized
-from ._calls import LEAVES, PLAIN, Call, Maybe, Maybes, memory_format_of
+from .._engine.gpu_support import GpuKernelError
+from . import _composed, _devices, _passes, _private, _synchronized
+from ._calls import LEAVES, PLAIN, SAVED, Call, Maybe, Maybes, memory_format_of
 
 FORWARD, BACKWARD, SECOND_ORDER = "forward", "backward", "second_order"
 _RUNNING = slice(LEAVES.index("mean"), LEAVES.index("var") + 1)
@@ -18,8 +19,8 @@ def run_pass(name: str, call: Call, *tensors: Maybe) -> Maybes:
     if call.group is not None:
         return getattr(_synchronized, name)(call, *tensors)
     is_plain = all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
-    if is_plain and not torch._C._len_torch_dispatch_stack():
-        return getattr(_passes, name)(call, *tensors)
+    if is_plain and not _private.dispatch_mode_count():
+        return on_kernels(name, call, *tensors)
 
     options = call._replace(activation=call.activation or "")[:-1]
     results = iter(_run(name, list(tensors), *options))
@@ -29,6 +30,18 @@ def run_pass(name: str, call: Call, *tensors: Maybe) -> Maybes:
             if running is not None and new is not None:
                 running.copy_(new)
     return tuple(found[:2] if name == FORWARD else found)
+
+
+def on_kernels(name: str, call: Call, *tensors: Maybe) -> Maybes:
+    """Run a pass. If a GPU's kernel for a gradient fails, PyTorch's arithmetic takes its place."""
+    try:
+        return getattr(_passes, name)(call, *tensors)
+    except GpuKernelError as error:
+        _devices.give_up(error)
+        if name == FORWARD:
+            raise
+    gy, *leaves, mask, _ = tensors[: 1 + len(SAVED)]
+    return getattr(_composed, name)(call, mask, gy, *leaves, *tensors[1 + len(SAVED) :])
 
 
 def _models(name: str, call: Call, tensors: Maybes) -> list[tuple[Tensor, torch.dtype] | None]:
@@ -81,7 +94,7 @@ def _run(
         running = [None if each is None else each.clone() for each in tensors[_RUNNING]]
         tensors = [*tensors[: _RUNNING.start], *running, *tensors[_RUNNING.stop :]]
     found = zip(
-        (*getattr(_passes, name)(call, *tensors), *running),
+        (*on_kernels(name, call, *tensors), *running),
         _models(name, call, tuple(tensors)),
         strict=True,
     )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._C import _functorch
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
+from torch.nn.modules import _functions
 from torch.nn.modules import module as _registry
 from torch.nn.modules.batchnorm import _BatchNorm, _LazyNormBase
 from torch.utils._device import DeviceContext
@@ -35,19 +36,26 @@ _GLOBAL_HOOKS = (
 )
 
 
-def has_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)
-
-
 def calls_only_forward(module: nn.Module) -> bool:
-    """Return whether calling `module` runs its `forward` alone, apart from global hooks."""
+    """Return whether calling `module` runs its `forward` and nothing else."""
     return type(module).__call__ is _USUAL_CALL and not (
-        module._forward_hooks
+        any(_GLOBAL_HOOKS)
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl
     )
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether `module` came from `torch.compile`, or its `compile` method was called."""
+    return "_orig_mod" in vars(module)[CHILDREN] or bool(module._compiled_call_impl)
+
+
+def synchronize_by_pytorch(*arguments: Any) -> Tensor:
+    """Run the autograd function behind `nn.SyncBatchNorm`."""
+    return _functions.SyncBatchNorm.apply(*arguments)
 
 
 # Tensors and autograd
@@ -58,13 +66,7 @@ is_legacy_batched = _functorch.is_legacy_batchedtensor
 unwrap_if_dead = _functorch.unwrap_if_dead
 will_execute = torch._C._will_engine_execute_node
 is_profiling = torch._C._autograd._profiler_enabled
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-
-
-def pack_hook() -> Any:
-    """Return the hook that autograd now passes each saved tensor to, or None."""
-    hooks = _saved_tensor_hooks(False)
-    return hooks and hooks[0]
+saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def shown_as(name: str) -> Callable[[Any], Any]:
@@ -90,6 +92,16 @@ def is_eager() -> bool:
     return not (is_transforming() or dispatch_mode_count() or forward_ad._current_level >= 0)
 
 
+def is_direct(own_pack_hook: object) -> bool:
+    """Return whether nothing at all follows the calls made now, apart from ordinary autograd."""
+    if is_transforming() or dispatch_mode_count() or forward_ad._current_level >= 0:
+        return False
+    # Checkpointing must see the same steps in both of its runs, whatever else changes between them.
+    if (hooks := saved_tensor_hooks(False)) and hooks[0] is not own_pack_hook:
+        return False
+    return not ((_is_tracing() or _has_function_mode()) and is_watched())
+
+
 def is_watched() -> bool:
     """Return whether a tracer or a function mode follows along, and expects PyTorch's functions."""
     if _is_tracing():
@@ -98,7 +110,9 @@ def is_watched() -> bool:
         return False
     modes = torch.overrides._get_current_function_mode_stack()
     # Checkpointing runs a forward pass again, perhaps without the mode, and needs the same steps.
-    return not all(isinstance(mode, DeviceContext) for mode in modes) and pack_hook() is None
+    return not all(isinstance(mode, DeviceContext) for mode in modes) and not saved_tensor_hooks(
+        False
+    )
 
 
 def is_being_recorded() -> bool:

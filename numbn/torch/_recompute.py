@@ -1,59 +1,21 @@
-"""Dropping norms' outputs from what autograd holds, and making them again when it asks."""
+"""Dropping norms' outputs from what autograd holds, and making them again when it asks.
+
+PyTorch does not notice a change made through `.data` or NumPy. So an output is dropped only if its
+checksum shows it unchanged, and what is made again must have the same checksum.
+"""
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _passes
-from ._calls import PLAIN, Call, Maybe, Maybes, saved_tensor_hooks
-
-
-class Unchanged:
-    """Some tensors, which must not be changed in place from now on."""
-
-    def __init__(self, tensors: Maybes) -> None:
-        self._tensors = tensors
-        self._versions = [None if each is None else each._version for each in tensors]
-
-    def __call__(self) -> Maybes:
-        for tensor, version in zip(self._tensors, self._versions, strict=True):
-            if tensor is not None and tensor._version != version:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation, or by a fused batch "
-                    f"norm, has been modified by an inplace operation: it is at version "
-                    f"{tensor._version}; expected version {version} instead"
-                )
-        return self._tensors
-
-
-class _Recipe:
-    def __init__(self, call: Call, tensors: Maybes, y: Tensor, stats: Maybe) -> None:
-        x, gamma, beta, mean, var, _, mask = (t if t is None else t.detach() for t in tensors)
-        if call.training:
-            gamma = beta = mean = var = None
-        else:  # a training call would move the statistics without a new version
-            mean, var = mean.clone(), var.clone()  # type: ignore[union-attr]
-        self.call, self.saved = call, Unchanged((x, gamma, beta, mean, var, None, mask, stats))
-        self.version, self.dtype = y._version, y.dtype
-
-
-class _Dropped:
-    """What is left of a norm's output, or of a view of one."""
-
-    def __init__(self, recipe: _Recipe, tensor: Tensor) -> None:
-        self._recipe, self._view = recipe, (tensor.shape, tensor.stride(), tensor.storage_offset())
-        shell = tensor.detach()
-        shell.data = tensor.new_empty(0)  # it keeps counting the tensor's versions
-        self._shell = Unchanged((shell,))
-
-    def __call__(self) -> Maybes:
-        self._shell()
-        return (_passes.repeat(self._recipe.call, *self._recipe.saved()).as_strided(*self._view),)
+from ._calls import PLAIN, Call, Maybe, Maybes
+from ._private import has_storage, version_of
 
 
 class _Context(threading.local):
@@ -63,33 +25,86 @@ class _Context(threading.local):
 context = _Context()
 
 
-def remembering(
-    call: Call, make: Callable[[], tuple[Tensor, Maybe]], tensors: Maybes
-) -> tuple[Tensor, Maybe]:
-    """An output stays if making it again would take the block before, through a residual, or if
-    autograd would not hold its input anyway."""
-    y, stats = make()
-    holds_x = any(each is not None and each.requires_grad for each in tensors)
-    if context.recipes is not None and holds_x and type(y) is Tensor and not call.has_residual:
-        context.recipes[y.untyped_storage()] = _Recipe(call, tensors, y, stats)
-    return y, stats
+def _checksum(tensor: Tensor) -> int:
+    """Return a number that depends on every byte of the tensor's storage, and on their order."""
+    words = tensor.new_empty(0, dtype=torch.int16).set_(tensor.untyped_storage())
+    mixed = words.cumsum(0).mul_(0x2545F4914F6CDD1D)
+    return int(mixed.bitwise_xor_(mixed >> 29).sum())
 
 
-def _pack(tensor: Tensor) -> Unchanged | _Dropped:
-    """With hooks, autograd no longer looks for changes in place. So what is packed does."""
-    if context.recipes and type(tensor) in PLAIN and torch._C._has_storage(tensor):
-        recipe = context.recipes.get(tensor.untyped_storage())
-        if recipe and (tensor._version, tensor.dtype) == (recipe.version, recipe.dtype):
-            return _Dropped(recipe, tensor)
-    return Unchanged((tensor.detach(),))
+class _Recipe(NamedTuple):
+    """How to make one output again. It owns its per-channel values, as the norm's may go."""
+
+    call: Call
+    saved: Maybes
+    checksum: int
+
+    def make(self) -> Tensor:
+        y = _passes.repeat(self.call, *self.saved)
+        if _checksum(y) != self.checksum:
+            raise RuntimeError(
+                "recompute() cannot make a norm's output again, because its input or mask has been "
+                "modified by an inplace operation. Change a clone, or run without recompute()."
+            )
+        return y
 
 
-def _unpack(packed: Unchanged | _Dropped) -> Any:
-    return packed()[0]
+def remember(call: Call, y: Tensor, stats: Maybe, x: Tensor, *others: Maybe) -> Any:
+    """Note how to make `y` again, and return a weak reference to its storage.
+
+    An output is held after all if making it again would take the block before, through a residual,
+    or if autograd would not hold its input anyway.
+    """
+    *per_channel, residual, mask = others
+    if residual is not None or not any(t is not None and t.requires_grad for t in (x, *others)):
+        return None
+    own = [None if call.training or t is None else t.detach().clone() for t in per_channel]
+    recipe = _Recipe(call, (x.detach(), *own, None, mask, stats), _checksum(y))
+    context.recipes[y.untyped_storage()] = recipe  # type: ignore[index]
+    return weakref.ref(y.untyped_storage())
 
 
-def has_foreign_hooks() -> bool:
-    return (hooks := saved_tensor_hooks()) is not None and hooks[0] is not _pack
+def _recipe_after_relu(tensor: Tensor, recipes: Any) -> _Recipe | None:
+    """Return the recipe of `tensor` if it is the output of a ReLU that read a norm's output."""
+    relu = tensor.grad_fn
+    if relu is None or relu.name() != "ReluBackward0":
+        return None
+    output = getattr(relu.next_functions[0][0], "output", None)
+    before = recipes.get(storage) if output and (storage := output()) is not None else None
+    if before is None or before.call.activation:
+        return None
+    call = before.call._replace(activation="relu")
+    recipe = _Recipe(call, before.saved, _checksum(_passes.repeat(call, *before.saved)))
+    recipes[tensor.untyped_storage()] = recipe
+    return recipe
+
+
+class _Packed:
+    """A saved tensor. With hooks, autograd no longer looks for changes in place, so this does."""
+
+    def __init__(self, tensor: Tensor, recipe: _Recipe | None) -> None:
+        self.tensor, self.version, self.recipe = tensor.detach(), version_of(tensor), recipe
+        if recipe:
+            self.view = tensor.shape, tensor.stride(), tensor.storage_offset()
+            self.tensor.data = tensor.new_empty(0)  # it goes on counting the tensor's versions
+
+    def unpack(self) -> Tensor:
+        if (version := version_of(self.tensor)) != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: it is at version {version}; expected version {self.version}"
+            )
+        return self.recipe.make().as_strided(*self.view) if self.recipe else self.tensor
+
+
+def pack(tensor: Tensor) -> _Packed:
+    recipes = context.recipes
+    is_plain = type(tensor) in PLAIN and has_storage(tensor)
+    if not (recipes and is_plain) or tensor.is_neg() or tensor.is_nested:
+        return _Packed(tensor, None)
+    recipe = _recipe_after_relu(tensor, recipes) or recipes.get(tensor.untyped_storage())
+    is_same = recipe and tensor.dtype == recipe.saved[0].dtype  # type: ignore[union-attr]
+    return _Packed(tensor, recipe if is_same and _checksum(tensor) == recipe.checksum else None)  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager
@@ -97,14 +112,15 @@ def recompute() -> Iterator[None]:
     """Within this context, autograd does not hold the outputs of numbn's norms.
 
     It holds each norm's input anyway, and one pass makes the output again from that when a later
-    layer's gradient needs it. Put the forward pass inside, and `convert(model, fuse=True)` first,
-    so that those outputs are the activated ones. The gradients keep their bits, unless an output
-    is changed through `.data`, which nothing can notice.
+    layer's gradient needs it. Put the forward pass inside. The output of a ReLU that follows a norm
+    is dropped too, and after `convert(model, fuse=True)` that of any fused activation.
+
+    The gradients keep their bits, and the running statistics move once. An output is still held if
+    it has a residual, or has been changed in any way. If a norm's input is changed before the
+    backward pass, that raises an error.
 
     These are saved-tensor hooks, so they replace any around them, and `torch.func.grad` refuses
     to run inside.
-
-    An output with a residual is still held. The running statistics move once.
 
     >>> import numbn.torch
     >>> norm, head = numbn.torch.BatchNorm1d(8, activation="silu"), torch.nn.Linear(8, 1)
@@ -115,7 +131,7 @@ def recompute() -> Iterator[None]:
     outer = context.recipes
     context.recipes = weakref.WeakKeyDictionary() if outer is None else outer
     try:
-        with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
+        with torch.autograd.graph.saved_tensors_hooks(pack, _Packed.unpack):
             yield
     finally:
         context.recipes = outer

@@ -1,15 +1,21 @@
 """What became of each norm of a model."""
 
-from dataclasses import dataclass
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._engine.checks import Activation, activation_as_given
-from . import _fusion
-from ._convert import check_model, is_converted, why_not_convertible
+from . import _convert, _devices, _modules, _private
 from ._folding import is_norm
-from ._modules import Norm
+from ._fusion import activations, calls, frozen, source
+from ._instances import is_current
+from ._recompute import pack
+
+_NO_SITE = "no activation directly follows it"
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,11 @@ class Row:
     activation: Activation = None
     residual: bool = False
     reason: str | None = None
+    frozen: bool = False
 
     def __str__(self) -> str:
-        steps = ["norm", *["sum"] * self.residual, *[str(self.activation)] * bool(self.activation)]
+        norm = "frozen norm" if self.frozen else "norm"
+        steps = [norm, *["sum"] * self.residual, *[str(self.activation)] * bool(self.activation)]
         what = " + ".join(steps) if self.converted else "not converted"
         return f"{self.name!r}: {what}" + f" ({self.reason})" * bool(self.reason)
 
@@ -40,29 +48,90 @@ def report(model: nn.Module) -> Rows:
     """A row for each norm of `model`, as it would run now. Printing it gives a line for each.
 
     A row has the norm's `name`, whether it is `converted`, the `activation` that it has taken in
-    or None, whether it has taken in a `residual` sum too, and the `reason` if anything was left.
+    or None, whether it has taken in a `residual` sum too, whether it is `frozen`, and the `reason`
+    if anything was left.
 
     >>> from numbn.torch import convert
     >>> model = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(), nn.BatchNorm1d(3))
     >>> print(report(convert(model, fuse=True)))
     '0': norm + relu
-    '2': norm (its output is returned)
+    '2': norm (no activation directly follows it)
     2 of 2 converted, 1 fused
     """
-    check_model(model)
-    return Rows(_row(model, name, norm) for name, norm in model.named_modules() if is_norm(norm))
+    _convert.check_model(model)
+    sites = defaultdict(list)
+    for owner in model.modules():
+        for norm, *site in _sites(owner):
+            sites[norm].append((owner, *site))
+    compiled = {m for each in filter(_private.is_compiled, model.modules()) for m in each.modules()}
+    norms = ((name, module) for name, module in model.named_modules() if is_norm(module))
+    return Rows(_row(name, norm, sites[norm], norm in compiled) for name, norm in norms)
 
 
-def _row(model: nn.Module, name: str, norm: nn.Module) -> Row:
-    if not isinstance(norm, _BatchNorm):
-        return Row(name, False, reason="it is no subclass of PyTorch's batch norms")
-    if not is_converted(norm):
-        return Row(
-            name, False, reason=why_not_convertible(norm) or "convert has not been called on it"
-        )
-    if isinstance(norm, Norm) and norm.activation:
-        return Row(name, True, norm.activation)
-    site = _fusion.site_in(model, name, norm)
-    if site is None or isinstance(site, str):
-        return Row(name, True, reason=site)
-    return Row(name, True, activation_as_given(site.activation, site.slope), site.has_residual)
+def _sites(owner: nn.Module) -> Iterator[tuple[nn.Module, Any, bool]]:
+    """Yield the norm, the steps and `has_residual` of each site in the methods that `owner` has."""
+    settings = _convert.settings_of(owner)
+    if not settings.fuse:
+        return
+    if is_current(owner, "forward") and _convert.is_plain_sequential(type(owner)):
+        modules = list(owner)  # type: ignore[call-overload]
+        yield from ((each, modules[at:], False) for at, each in enumerate(modules, 1))
+    if _convert.is_library_frozen(owner) and "act" in frozen.names_in(type(owner).forward):
+        yield owner, calls.OWN_STEPS, False
+    for name, _, sites in _convert.sites_in(type(owner), settings):
+        for site in sites:
+            norms = [owner] if site.norm == source.INSIDE else _convert.norms_at(owner, site.norm)
+            steps = site.steps if is_current(owner, name) else ()
+            yield from zip(norms, itertools.repeat(steps), itertools.repeat(site.has_residual))
+
+
+def _row(name: str, norm: Any, sites: list[Any], is_compiled: bool) -> Row:
+    settings, is_library_frozen = _convert.settings_of(norm), _convert.is_library_frozen(norm)
+    row = Row(name, False, frozen=settings.is_frozen or is_library_frozen)
+    if not (isinstance(norm, _private.BatchNorm) or is_library_frozen):
+        return replace(row, reason="it is no subclass of PyTorch's batch norms")
+    if not _convert.is_converted(norm):
+        reason = _convert.why_not_convertible(norm) or "convert has not been called on it"
+        return replace(row, reason=reason)
+
+    row, is_own = replace(row, converted=True), isinstance(norm, _modules.Norm)
+    for tensor in itertools.chain(norm.parameters(), norm.buffers()):
+        if reason := _devices.why_left_to_pytorch(tensor.device.type):
+            return replace(row, reason=f"it uses PyTorch's operator: {reason}")
+    if is_own and norm.activation:
+        return replace(row, activation=norm.activation)
+    if is_compiled and not is_own:
+        return replace(row, reason="it is left to the compiler")
+    if _convert.OLD_SITES in vars(norm):
+        return replace(row, reason="an earlier release fused it: call convert(fuse=True) again")
+    if not settings.fuse:
+        return row
+
+    if any(owner is norm for owner, *_ in sites):  # what follows its own forward is never fused
+        sites = [site for site in sites if site[0] is norm]
+    outcomes = [replace(row, **_outcome(norm, *site)) for site in sites]
+    best = max(
+        outcomes, key=lambda each: bool(each.activation), default=replace(row, reason=_NO_SITE)
+    )
+    if best.activation and len(set(outcomes)) > 1:
+        return replace(best, reason="not in all of its calls")
+    return best
+
+
+def _outcome(norm: nn.Module, owner: nn.Module, steps: Any, has_residual: bool) -> dict[str, Any]:
+    """Return the fields of a row for one site. The decision is made by what makes it in a call."""
+    activation, count = activations.follow(steps, owner)
+    is_ready = not _modules.is_sharing(norm) if owner is norm else calls.run_of(norm)
+    if count and is_ready and _private.is_direct(pack):
+        return {"activation": activation_as_given(*activation), "residual": has_residual}
+
+    kinds = (activations.activation_of(step, owner, is_called=False) for step in steps)
+    if not next((kind for kind in kinds if not kind or kind[0]), None):
+        return {"reason": _NO_SITE}
+    if _modules.is_sharing(norm):
+        return {"reason": "it is synchronized"}
+    if count and is_ready:
+        return {"reason": "a transform, a mode or a saved-tensor hook is active"}
+    if count and _private.calls_only_forward(norm):
+        return {"reason": "it has its own forward"}
+    return {"reason": "a hook reads its output"}

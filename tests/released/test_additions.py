@@ -74,9 +74,13 @@ def test_stored_statistics_keep_their_activation_and_mask(release):
 
 
 @pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
-def test_stored_models_are_still_fused(release):
+def test_stored_models_can_be_fused_again(release):
     stored = pytest.importorskip("torch").load(release / "models.pt", weights_only=False)
-    rows = numbn.torch.report(stored["models"]["fused"])
+    models = stored["models"]
+    (row,) = numbn.torch.report(models["fused"])
+    assert row.activation == "silu" or "call convert(fuse=True) again" in row.reason
+    rows = numbn.torch.report(numbn.torch.convert(models["fused"], fuse=True))
     assert (rows, rows[0].activation) == (stored["reports"]["converted"], "silu")
-    assert numbn.torch.report(stored["models"]["own forward"])[0].activation == "relu"
+    rows = numbn.torch.report(numbn.torch.convert(models["own forward"], fuse=True))
+    assert rows[0].activation == "relu"
     assert len(stored["reports"]["folded"].folded) == 1

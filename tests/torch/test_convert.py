@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import numbn.torch as nbt
@@ -21,6 +22,19 @@ class WithActivation(nn.BatchNorm1d):
 class WithFunction(nn.BatchNorm1d):
     def forward(self, x):
         return nn.functional.batch_norm(x, None, None, self.weight, self.bias, training=True).tanh()
+
+
+class Grandchild(WithFunction):
+    def forward(self, x):
+        return WithFunction.forward(self, 2 * x)
+
+
+class WithBuiltin(nn.BatchNorm1d):
+    def forward(self, x):
+        return self.__normalized(x).sin()
+
+    def __normalized(self, x):
+        return torch.batch_norm(x, self.weight, self.bias, None, None, True, 0.1, 1e-3, False)
 
 
 class ByHand(nn.BatchNorm1d):
@@ -46,7 +60,7 @@ class OfAnyRank(nn.modules.batchnorm._BatchNorm):
 def test_a_resnet_trains_as_the_original_does():
     original = ResNet18(width=16).double()
     converted = nbt.convert(copy.deepcopy(original))
-    assert sum(type(module) is nbt.BatchNorm2d for module in converted.modules()) == 20
+    assert sum(row.converted for row in nbt.report(converted)) == 20
     images = torch.randn(20, 4, 3, 40, 40, dtype=torch.float64)
     labels = torch.randint(10, (20, 4))
 
@@ -71,15 +85,15 @@ def test_parameters_hooks_and_modes_are_kept():
     assert nbt.convert(model) is model
     model(torch.randn(4, 3))
     assert calls == ["hook"]
-    assert [(type(m), m.training) for m in model] == [(nbt.BatchNorm1d, t) for t in (False, True)]
+    assert [(type(m), m.training) for m in model] == [(nn.BatchNorm1d, t) for t in (False, True)]
     assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
 
 
-@pytest.mark.parametrize("kind", [WithActivation, WithFunction])
+@pytest.mark.parametrize("kind", [WithActivation, WithFunction, Grandchild, WithBuiltin])
 def test_a_subclass_keeps_its_own_forward_around_numbns_kernels(kind):
     x, layer = torch.randn(4, 3), nbt.convert(nbt.convert(kind(3)))
     for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert isinstance(twin, kind)
+        assert type(twin) is kind
         y = twin(x)
         assert "numbn" in y.grad_fn.next_functions[0][0].name()
         assert_close(y, kind(3)(x))
@@ -124,7 +138,7 @@ def test_revert_leaves_a_layer_whose_activation_would_be_lost():
     assert list(map(type, model)) == [nbt.BatchNorm1d, nn.BatchNorm1d]
 
 
-@pytest.mark.parametrize(("sync", "ours"), [(False, nbt.BatchNorm1d), (True, nbt.SyncBatchNorm)])
+@pytest.mark.parametrize(("sync", "ours"), [(False, WithMethod), (True, nbt.SyncBatchNorm)])
 def test_other_subclasses_keep_what_they_add(sync, ours):
     layer = nbt.convert(nbt.convert(WithMethod(3)), sync=sync)
     for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
@@ -145,7 +159,51 @@ def test_a_subclass_of_the_norms_base_class_is_converted(sync):
 def test_lazy_and_synchronized_norms():
     model = nbt.convert(nn.Sequential(nn.LazyBatchNorm1d(), nn.SyncBatchNorm(3), nn.LayerNorm(3)))
     model(torch.randn(4, 3))
-    assert list(map(type, model)) == [nbt.BatchNorm1d, nbt.SyncBatchNorm, nn.LayerNorm]
+    assert list(map(type, model)) == [nn.BatchNorm1d, nn.SyncBatchNorm, nn.LayerNorm]
+    assert [row.converted for row in nbt.report(model)] == [True, True]
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.SyncBatchNorm, WithMethod])
+def test_a_converted_norm_keeps_its_class_and_takes_a_residual_and_a_mask(kind):
+    x, residual, mask = torch.randn(6, 3), torch.randn(6, 3), torch.arange(6) < 4
+    norm, expected = nbt.convert(kind(3)), nn.BatchNorm1d(3)(x[:4]) + residual[:4]
+    for twin in (norm, copy.deepcopy(norm), pickle.loads(pickle.dumps(norm))):
+        assert type(twin) is kind
+        assert_close(twin(x, residual=residual, mask=mask), F.pad(expected, (0, 0, 0, 2)))
+
+
+def test_opacus_objects_to_a_converted_norm():
+    validators = pytest.importorskip("opacus.validators")
+    stock = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU())
+    ours = nbt.convert(copy.deepcopy(stock), fuse=True)
+    errors = [list(map(str, validators.ModuleValidator.validate(m))) for m in (ours, stock)]
+    assert errors[0] == errors[1] != []
+
+
+def test_a_norm_whose_class_is_changed_later_runs_that_ones_forward():
+    norm, x = nbt.convert(nn.BatchNorm1d(3)), torch.randn(4, 3)
+    norm.__class__ = ByHand
+    assert torch.equal(norm(x), x)
+    assert not nbt.report(norm)[0].converted
+
+
+def test_a_pickle_of_a_later_release_is_refused():
+    norm = nbt.convert(nn.BatchNorm1d(3))
+    norm._numbn = (2, *norm._numbn[1:])
+    with pytest.raises(ValueError, match="later release"):
+        pickle.loads(pickle.dumps(norm))
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, WithActivation])
+def test_a_batch_that_is_skipped_does_not_count_in_a_plain_average(kind):
+    norm, batches = nbt.convert(kind(2, momentum=None)), 100 + torch.randn(4, 64, 2)
+    batches[0, 0] = batches[3, 0, 0] = torch.nan
+    for batch in batches[:3]:
+        norm(batch)
+    assert_close(norm.running_mean, batches[1:3].mean((0, 1)))
+    assert norm.num_batches_tracked == 2
+    norm(batches[3])  # which counts for one channel, so the other can no longer be an average
+    assert_close(norm.running_mean, batches[1:].mean((0, 1)), equal_nan=True)
 
 
 def test_a_group_needs_sync():
@@ -155,4 +213,4 @@ def test_a_group_needs_sync():
 
 def test_the_constructors_can_still_be_inspected():
     assert nn.utils.skip_init(nbt.BatchNorm2d, 3, activation="relu").activation == "relu"
-    assert type(nbt.convert(Sized()))().num_features == 5
+    assert type(nbt.convert(Sized(), sync=True))().num_features == 5

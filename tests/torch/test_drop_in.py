@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch import func, fx, nn
 from torch.ao import quantization
+from torch.ao.quantization.quantize_fx import fuse_fx
 from torch.autograd import forward_ad, functional, grad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -38,9 +39,10 @@ class Net(nn.Module):
         super().__init__()
         self.conv, self.bn, self.relu = nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3, **options), nn.ReLU()
         self.last = NormAndActivation(3, **options)
+        self.tail = nn.Sequential(nn.BatchNorm2d(3, **options), nn.LeakyReLU(0.3))
 
     def forward(self, x):
-        return self.last(self.relu(self.bn(self.conv(x))).sin())
+        return self.tail(self.last(self.relu(self.bn(self.conv(x))).sin()))
 
 
 def loss_of(model):
@@ -150,9 +152,9 @@ def scripted(model, x):
 
 def parametrized(model, x):
     parametrize.register_parametrization(model.bn, "weight", nn.Softplus())
-    if hasattr(model.bn, "activation"):  # converted: do that again, with the parametrization on
-        nbt.convert(nbt.revert(model))
-    before = step(model, x)
+    if nbt.report(model)[0].converted:  # do that again, with the parametrization on
+        nbt.convert(nbt.revert(model), fuse=True)
+    before = step(model, x), step(copy.deepcopy(model), x)
     parametrize.remove_parametrizations(model.bn, "weight")
     return before, step(model, x)
 
@@ -164,6 +166,35 @@ def quantized(model, x, names):
         model = quantization.fuse_modules(model, names)
     quantization.prepare(model, inplace=True)(x := x.detach().float())
     return quantization.convert(model)(x).int_repr()
+
+
+def replicated(model, x):
+    """As `nn.DataParallel` does for each GPU. The replica has other weights than the original."""
+    replicas = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for module, replica in replicas.items():
+        replica._modules.update({name: replicas[each] for name, each in module.named_children()})
+        replica._buffers.update({n: b.clone() for n, b in module.named_buffers(recurse=False)})
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(replica, name, 2 * parameter)
+    return step(model, x, replicas[model]), list(replicas[model].buffers())
+
+
+def shallow_copy(model, x):
+    twin = copy.copy(model.bn)
+    twin.eps = 0.5
+    return twin(model.conv(x)), model(x)
+
+
+def pruned(model, x):
+    prune.l1_unstructured(model.bn, "weight", 1)
+    return step(model, x)
+
+
+def with_a_graph_break(model, x):
+    torch.compiler.reset()
+    model.tail.insert(1, nn.Identity())
+    model.tail[1].forward = torch.compiler.disable(torch.sin)
+    return step(model, x, torch.compile(model, backend="aot_eager"))
 
 
 def small(x):
@@ -207,6 +238,10 @@ WITH_BUFFERS = {
     "strict export": lambda m, x: torch.export.export(m, (x,), strict=True).module()(2 * x),
     "a deep copy": lambda m, x: step(copy.deepcopy(m), x),
     "a pickle": lambda m, x: step(pickle.loads(pickle.dumps(m)), x),
+    "a shallow copy": shallow_copy,
+    "a replica": replicated,
+    "pruning": pruned,
+    "a graph break": with_a_graph_break,
     "a parametrization": parametrized,
     "convert_sync_batchnorm": lambda m, x: nn.SyncBatchNorm.convert_sync_batchnorm(m.bn)(m.conv(x)),
     "the meta device": lambda m, x: list(m.to("meta")(x.to("meta")).shape),
@@ -239,6 +274,7 @@ TRANSFORMS = {
 }
 IN_EVALUATION = {
     "fuse_modules": lambda m, x: quantization.fuse_modules(m, ["conv", "bn", "relu"])(x),
+    "fuse_fx": lambda m, x: [len(list((fused := fuse_fx(m)).buffers())), fused(x)],
     "quantized with its conv": lambda m, x: quantized(m, x, ["1", "2"]),
     "quantized alone": lambda m, x: quantized(m, x, None),
 }
@@ -270,29 +306,51 @@ def test_a_use(name, mode):
     assert_close(USES[name](ours, batch()), expected, rtol=1e-9, atol=1e-9)
 
 
-class Block(Net):
-    def __init__(self, activation, adds, keeps):
+class Block(nn.Module):
+    """With numbn's own layer, which the compiler calls as one operator, or with the same steps."""
+
+    def __init__(self, activation, is_ours):
         super().__init__()
-        self.activation, self.adds, self.keeps = activation, adds, keeps
+        self.conv, self.activation = nn.Conv2d(2, 3, 1), activation
+        options = {"track_running_stats": False}
+        ours = nbt.BatchNorm2d(3, activation=activation, **options)
+        self.bn, self.is_ours = ours if is_ours else nn.BatchNorm2d(3, **options), is_ours
 
     def forward(self, x):
         h = self.conv(x)
-        z = self.bn(h)
-        y = self.activation(z + h if self.adds else z)
-        return self.last(y + z.sin() if self.keeps else y)
+        if self.is_ours:
+            return self.bn(h, residual=h)
+        return getattr(nn.functional, self.activation)(self.bn(h) + h)
 
 
-@pytest.mark.parametrize(
-    ("activation", "adds", "keeps"),
-    [(nn.ReLU(inplace=True), True, False), (nn.SiLU(), True, True), (nn.ReLU(), False, True)],
-)
-def test_compiled_autograd_through_a_fused_block(activation, adds, keeps):
-    stock = Block(activation, adds, keeps=False).double()
-    ours = nbt.convert(copy.deepcopy(stock), fuse=True)
-    assert nbt.report(ours)[0].activation
-    ours.keeps = stock.keeps = keeps  # a second reader that was not predicted
-    expected = compiled_autograd(stock, batch())
-    assert_close(compiled_autograd(ours, batch()), expected, rtol=1e-9, atol=1e-9)
+def blocks(activation):
+    ours, stock = Block(activation, True).double(), Block(activation, False).double()
+    ours.load_state_dict(stock.state_dict())
+    return ours, stock
+
+
+COMPILED = ["compiled autograd", "compiled, eager", "compiled, dynamic", "a compiled penalty"]
+
+
+@pytest.mark.parametrize(("name", "activation"), zip(COMPILED, 2 * ["relu", "silu"], strict=True))
+def test_numbns_own_layer_under_the_compiler(name, activation):
+    found = (USES[name](model, batch()) for model in blocks(activation))
+    assert_close(*found, rtol=1e-9, atol=1e-9)
+
+
+def test_the_compiler_is_given_the_graph_of_the_stock_model():
+    def operations(model):
+        def backend(graph, _):
+            found.extend(node.target for node in graph.graph.nodes if node.op.startswith("call"))
+            return graph
+
+        found = []
+        compiled(model, backend)(batch())
+        return found
+
+    ours, stock = twins("training", fuse=True)
+    assert operations(ours) == operations(stock)
+    assert {row.reason for row in nbt.report(compiled(ours))} == {"it is left to the compiler"}
 
 
 def events_of(use, model):
@@ -314,7 +372,9 @@ ON_KERNELS += [
 
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_the_kernels_serve(name):
-    events = events_of((USES | HIGHER)[name], twins("no buffers")[0])
+    events = events_of(
+        (USES | HIGHER)[name], blocks("silu")[0] if "compiled" in name else twins("no buffers")[0]
+    )
     assert any(event.startswith("numbn::") for event in events)
     assert not {e for e in events if ("batch_norm" in e and "numbn" not in e) or "rsqrt" in e}
 
@@ -358,6 +418,7 @@ HIGHER = {
 def test_higher_derivatives_are_the_true_ones(name):
     ours, stock = twins("no buffers", fuse=True)
     stock.bn, stock.last = Written(stock.bn), nn.Sequential(Written(stock.last), nn.GELU())
+    stock.tail[0] = Written(stock.tail[0])
     assert_close(HIGHER[name](ours, batch()), HIGHER[name](stock, batch()), rtol=1e-8, atol=1e-8)
 
 
@@ -369,21 +430,12 @@ def test_vmap_refuses_to_move_shared_statistics_as_pytorch_does():
             func.vmap(model)(batch()[None])
 
 
-def test_a_rocm_tensor_goes_to_pytorch(monkeypatch):
-    from numbn.torch import _functional
-
-    on_a_gpu = type("Tensor", (), {"is_cpu": False, "is_cuda": True})
-    assert _functional.is_on_a_device_of_ours(on_a_gpu)
-    monkeypatch.setattr(_functional, "_IS_ROCM", True)
-    assert not _functional.is_on_a_device_of_ours(on_a_gpu)
-
-
 def test_a_compiler_that_always_says_it_is_exporting_is_not_believed(monkeypatch):
     from torch._dynamo.variables import torch as variables
 
     known = variables.tracing_state_functions() | {torch.compiler.is_exporting: True}
     monkeypatch.setattr(variables, "tracing_state_functions", lambda: known)
-    assert "numbn::batch_norm" in events_of(USES["compiled, aot_eager"], twins("training")[0])
+    assert "numbn::batch_norm" in events_of(USES["compiled, aot_eager"], blocks("relu")[0])
 
 
 def test_a_python_without_the_constant_for_huge_pages(monkeypatch):

@@ -78,7 +78,8 @@ def test_vjp_checkpointing_and_inference_mode(models, x):
 def test_copies_and_pickles(models, x):
     ours, theirs = models
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        assert type(twin[1]) is nbt.BatchNorm2d
+        assert type(twin[1]) is nn.BatchNorm2d
+        assert nbt.report(twin)[0].converted
         assert_close(twin(x), theirs(x))
 
 

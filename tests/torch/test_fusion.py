@@ -1,14 +1,15 @@
-"""`convert(model, fuse=True)` fuses what it can, and never changes what a model computes."""
+"""`convert(model, fuse=True)` fuses what the code shows it can, and never changes a result."""
 
 import copy
-import functools
 import gc
+import importlib.util
+import inspect
 import pickle
-from collections import deque
+import queue
+import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -24,37 +25,32 @@ ACTIVATION_EVENTS = {
     for end in ("", "_")
     for name in ("relu", "relu6", "hardtanh", "leaky_relu", "hardswish", "silu", "gelu")
 }
+NO_SITE = "no activation directly follows it"
+
+
+class Swish(nn.Module):
+    def forward(self, input):
+        """As libraries write their own activations."""
+        return nn.functional.silu(input)
 
 
 class Block(nn.Module):
-    """Its forward is a function of the block and x."""
-
-    def __init__(self, body):
+    def __init__(self):
         super().__init__()
-        self.body, self.flag = body, False
-        self.conv, self.relu = nn.Conv1d(3, 3, 1), nn.ReLU(inplace=True)
-        self.bn, self.other = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+        self.bn, self.bns = nn.BatchNorm1d(3), nn.ModuleList(nn.BatchNorm1d(3) for _ in range(2))
+        self.conv, self.drop, self.act = nn.Conv1d(3, 3, 1), nn.Identity(), nn.ReLU(inplace=True)
+        self.swish, self.function, self.nothing = Swish(), F.gelu, None
         self.seq = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0), nn.Identity(), nn.ReLU())
 
-    def forward(self, x):
-        return self.body(self, self.conv(x))
+
+def block(forward):
+    """A class with this forward, which pickles can find."""
+    name = f"Block{forward.__code__.co_firstlineno}"
+    return globals().setdefault(name, type(name, (Block,), {"forward": forward}))
 
 
-class Doubled(torch.autograd.Function):
-    """It gets its argument without a word to `__torch_function__`."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 2 * ctx.saved_tensors[0] * gradient
-
-
-def twins(body):
-    stock = Block(body).double()
+def twins(forward):
+    stock = (forward if isinstance(forward, type) else block(forward))().double()
     for tensor in stock.state_dict().values():
         if tensor.is_floating_point():
             tensor.uniform_(0.5, 1.5)
@@ -67,15 +63,14 @@ def batch():
     )
 
 
-def outcome(model, call=None):
+def outcome(model):
     leaves = [x := batch(), *model.parameters()]
-    y = (call or model)(x)
+    y = model(x)
     state = copy.deepcopy(model.state_dict())
-    options = {"materialize_grads": True}
-    first = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True, **options)
-    second = torch.autograd.grad(first[0].square().sum(), leaves, **options)
+    first = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True, materialize_grads=True)
+    second = torch.autograd.grad(first[0].square().sum(), leaves, materialize_grads=True)
     with torch.no_grad():
-        return y, state, first, second, (call or model)(x)
+        return y, state, first, second, model(x)
 
 
 def assert_same(ours, stock):
@@ -83,324 +78,384 @@ def assert_same(ours, stock):
         assert_close(outcome(ours.train(training)), outcome(stock.train(training)), **CLOSE)
 
 
-def unfused(model, call=None):
+def unfused(model):
     with torch.profiler.profile() as profile:
-        (call or model)(batch())
+        model(batch())
     return {event.name for event in profile.events()} & ACTIVATION_EVENTS
 
 
-def residual_block(m, x):
-    out = m.bn(x)
-    identity = m.other(x.cos())
-    out += identity
-    return m.relu(out)
+def row_of(model, name):
+    return next(row for row in nbt.report(model) if row.name == name)
 
 
-def without_rebinding(m, x):
-    out = m.bn(x)
-    alias = out
-    out.add_(x)
-    m.relu(out)
-    return Doubled.apply(alias)
+def nested(self, x):
+    return self.act(self.bn(self.conv(x)))
 
 
-def residual_changed_later(m, x):
-    y = F.silu(m.bn(x) + (residual := 2 * x))
-    return y + residual.mul_(3)
+def statements(self, x):
+    x = self.bn(x)
+    x = self.drop(x)
+    x = self.act(x)
+    return self.conv(x)
 
 
-def questions_first(m, x):
-    _, channels, _ = (y := m.bn(x)).shape
-    assert y.dim() == 3
-    assert y.size(1) == channels
-    return y.relu()
+def returned(self, x):
+    y = self.bn(x)
+    return F.hardtanh(y, 0, 6.0)
 
 
-FUSED = {
-    "function": (lambda m, x: F.relu(m.bn(x)), "relu", False),
-    "method in place": (lambda m, x: m.bn(x).relu_(), "relu", False),
-    "relu6": (lambda m, x: nn.ReLU6()(m.bn(3 * x)), "relu6", False),
-    "leaky": (lambda m, x: F.leaky_relu(m.bn(x), 0.2, True), ("leaky_relu", 0.2), False),
-    "hardswish": (lambda m, x: F.hardswish(m.bn(x)), "hardswish", False),
-    "gelu": (lambda m, x: F.gelu(m.bn(x)), "gelu", False),
-    "questions first": (questions_first, "relu", False),
-    "residual": (residual_block, "relu", True),
-    "residual first": (lambda m, x: torch.relu(x + m.bn(x)), "relu", True),
-    "without rebinding": (without_rebinding, "relu", True),
-    "residual changed later": (residual_changed_later, "silu", True),
-}
+def two_names(self, x):
+    normalized = self.bn(x)
+    activated = self.swish(normalized)
+    return activated + x
 
 
-@pytest.mark.parametrize("name", FUSED)
-def test_what_is_fused(name):
-    body, activation, residual = FUSED[name]
-    ours, stock = twins(body)
-    row = nbt.report(ours)[0]
-    assert (row.name, row.activation, row.residual, row.reason) == (
-        "bn",
-        activation,
-        residual,
-        None,
-    )
+def optional(self, x):
+    if self.bn is not None:
+        x = self.bn(x)
+    if self.act is not None:
+        x = self.act(x)
+    return x
+
+
+def in_a_loop(self, x):
+    for _, (conv, norm) in enumerate(zip([self.conv] * 2, self.bns, strict=True)):
+        x = norm(conv(x))
+        x = x.relu()
+    return x
+
+
+def sequential(self, x):
+    return self.seq(x)
+
+
+class WithEverything(Block):
+    """Its helper method has a private name, defaults, a closure and a comprehension."""
+
+    def forward(self, x):
+        return self.__helper(x)
+
+    def __helper(self, x, times=2, *, scale=3.0):
+        self.__seen = super().extra_repr()
+        return sum([torch.relu(self.bn(x * n)) for n in range(1, 1 + times)]) * scale
+
+
+def relu_call(self, x):
+    return F.relu(self.bn(x), inplace=True)
+
+
+def leaky(self, x):
+    return nn.functional.leaky_relu(self.bn(x), 0.2)
+
+
+def method(self, x):
+    return self.bn(x).relu_()
+
+
+def stored_function(self, x):
+    return self.function(self.bn(x))
+
+
+def indexed(self, x):
+    return F.hardswish(self.bns[1](x))
+
+
+FUSED = [
+    (nested, "bn", "relu"),
+    (statements, "bn", "relu"),
+    (returned, "bn", "relu6"),
+    (two_names, "bn", "silu"),
+    (optional, "bn", "relu"),
+    (in_a_loop, "bns.1", "relu"),
+    (sequential, "seq.0", "relu"),
+    (WithEverything, "bn", "relu"),
+    (relu_call, "bn", "relu"),
+    (leaky, "bn", ("leaky_relu", 0.2)),
+    (method, "bn", "relu"),
+    (stored_function, "bn", "gelu"),
+    (indexed, "bns.1", "hardswish"),
+]
+
+
+@pytest.mark.parametrize(("forward", "name", "activation"), FUSED)
+def test_what_is_fused(forward, name, activation):
+    ours, stock = twins(forward)
+    row = row_of(ours, name)
+    assert (row.activation, row.residual, row.reason) == (activation, False, None)
     assert unfused(stock)
     assert not unfused(ours)
-    assert type(ours(batch())) is type(stock(batch()))
+    assert inspect.signature(ours.forward) == inspect.signature(stock.forward)
     assert_same(ours, stock)
 
 
-def kept(m, x):
-    m.kept = m.bn(x)
-    return F.relu(m.kept)
+def test_a_sum_is_fused_where_it_is_passed_as_a_residual():
+    def passed(self, x):
+        return self.act(self.bn(self.conv(x), residual=x))
 
+    def written(self, x):
+        return self.act(self.bn(self.conv(x)) + x)
 
-LEFT = {
-    "second reader": (lambda m, x: F.relu(y := m.bn(x)) * y, "read by mul"),
-    "second reader of a sum's term": (lambda m, x: F.relu((y := m.bn(x)) + x) * y, "read by mul"),
-    "two activations": (lambda m, x: F.relu(y := m.bn(x)) + F.relu(y), "read by relu"),
-    "kept": (kept, "kept by Block"),
-    "returned": (lambda m, x: m.bn(x), "is returned"),
-    "tanh gelu": (lambda m, x: F.gelu(m.bn(x), approximate="tanh"), "read by gelu"),
-    "scaled sum": (lambda m, x: F.relu(torch.add(m.bn(x), x, alpha=2)), "read by add"),
-    "residual changed by a module": (
-        lambda m, x: (t := m.bn(x) + (r := 2 * x), m.relu(r) * F.relu(t))[1],
-        "changed in place",
-    ),
-    "called twice": (lambda m, x: F.silu(m.bn(F.relu(m.bn(x)))), "more than once"),
-    "not called": (lambda m, x: x, "no forward"),
-}
-
-
-@pytest.mark.parametrize("name", LEFT)
-def test_what_is_left_and_why(name):
-    body, reason = LEFT[name]
-    ours, stock = twins(body)
-    row = nbt.report(ours)[0]
-    assert (row.converted, row.activation, hasattr(ours, "kept")) == (True, None, False)
-    assert reason in row.reason
+    (ours, _), (left, stock) = twins(passed), twins(written)
+    ours.load_state_dict(stock.state_dict())
+    assert str(row_of(ours, "bn")) == "'bn': norm + sum + relu"
+    assert row_of(left, "bn").reason == NO_SITE
     assert_same(ours, stock)
 
 
-def test_an_input_that_is_changed_meanwhile_leaves_the_site():
-    ours, stock = twins(lambda m, x: (y := m.bn(x), x.mul_(2), F.relu(y + x))[2])
-    assert "changed in place" in nbt.report(ours)[0].reason
-    with torch.no_grad():
-        assert_close(ours(batch()), stock(batch()), **CLOSE)
-
-
-def changed_in_no_grad(y, x):
-    with torch.no_grad():
-        z = F.relu(y)
+def second_reader(self, x):
+    y = self.bn(x)
+    z = F.relu(y)
     return z * y
 
 
-SURPRISES = {
-    "returned": lambda y, x: y,
-    "a second reader after": lambda y, x: F.relu(y) * y,
-    "a second reader before": lambda y, x: y.cos() + F.relu(y),
-    "another activation": lambda y, x: F.silu(y, inplace=True),
-    "the activation twice": lambda y, x: F.relu(y).mul(2) + F.relu(y),
-    "changed in place": lambda y, x: F.relu(y.mul_(2)),
-    "changed through a view": lambda y, x: (y[0].neg_(), F.relu(y))[1],
-    "in a list": lambda y, x: torch.cat([y, x])[:4],
-    "an autograd function": lambda y, x: Doubled.apply(y),
-    "a sum, into an autograd function": lambda y, x: Doubled.apply(y.add_(x)) + y,
-    "a sum that is read twice": lambda y, x: F.relu(z := y + x) * z * y,
-    "a sum with itself": lambda y, x: F.relu(y + y),
-    "a broadcast sum": lambda y, x: F.relu(y + x[:1]),
-    "a sum into the other": lambda y, x: F.relu(x.cos().add_(y)),
-    "two sums": lambda y, x: F.relu(y + x + x),
-    "TorchScript": lambda y, x: torch.jit.CompilationUnit("def f(y): return y.sin()\n").f(y),
-    "no_grad": changed_in_no_grad,
-    "a checkpoint": lambda y, x: checkpoint(F.relu, y, use_reentrant=False),
-    "a copy": lambda y, x: y + copy.deepcopy(y.detach()) + torch.tensor(y.tolist(), dtype=y.dtype),
-}
+def looked_at(self, x):
+    y = self.bn(x)
+    assert type(y) is torch.Tensor
+    kept = torch.zeros(1, dtype=y.dtype)
+    kept.data = y.detach().clone()
+    return F.relu(y) + kept + torch.from_dlpack(y.detach())
 
 
-@pytest.mark.parametrize("has_residual", [False, True], ids=["", "residual"])
-@pytest.mark.parametrize("name", SURPRISES)
-def test_a_flag_that_changes_the_path(name, has_residual):
-    def body(m, x):
-        y = m.bn(x)
-        return SURPRISES[name](y, x) if m.flag else F.relu(y + x if has_residual else y)
+def late_gradient_hook(self, x):
+    y = self.bn(x)
+    z = F.relu(y)
+    if y.grad_fn:
+        y.grad_fn.register_prehook(lambda g: (2 * g[0],))
+    return z
 
-    ours, stock = twins(body)
-    assert nbt.report(ours)[0].activation == "relu"
-    ours.flag = stock.flag = True
+
+def residual_changed(self, x):
+    memory = torch.ones_like(x)
+    z = self.bn(x) + memory
+    memory.data.copy_(x)
+    return F.relu(z)
+
+
+def read_in_finally(self, x):
+    try:
+        x = self.bn(x)
+        return F.relu(x)
+    finally:
+        self.conv.bias.data = x.detach().mean((0, 2))
+
+
+def in_a_closure(self, x):
+    def read():
+        return y
+
+    y = self.bn(x)
+    z = F.relu(y)
+    return z + read()
+
+
+def in_locals(self, x):
+    y = self.bn(x)
+    z = F.relu(y)
+    return z + locals()["y"]
+
+
+def shadowed(self, x, F=torch.special):
+    return F.expit(self.bn(x))
+
+
+def tanh_gelu(self, x):
+    return F.gelu(self.bn(x), approximate="tanh")
+
+
+def no_activation(self, x):
+    x = self.bn(x)
+    if self.nothing is not None:
+        x = self.nothing(x)
+    return x
+
+
+LEFT = [second_reader, looked_at, late_gradient_hook, residual_changed, read_in_finally]
+LEFT += [in_a_closure, in_locals, shadowed, tanh_gelu, no_activation]
+
+
+@pytest.mark.parametrize("forward", LEFT)
+def test_what_is_left(forward):
+    ours, stock = twins(forward)
+    row = row_of(ours, "bn")
+    assert (row.converted, row.activation, row.reason) == (True, None, NO_SITE)
     assert_same(ours, stock)
 
 
-@pytest.mark.parametrize("activation", [F.relu, F.silu], ids=["relu", "silu"])
-@pytest.mark.parametrize("has_residual", [False, True], ids=["", "residual"])
-@pytest.mark.parametrize("ask", ["grad", "retain_grad", "inputs", "hook"])
-def test_an_output_that_escapes_has_its_whole_gradient(activation, has_residual, ask):
-    def body(m, x):
-        y = m.bn(x)
-        z = y + x if has_residual else y
-        return (activation(z), y, z) if m.flag else activation(z)
+def test_a_norm_that_is_called_in_two_ways():
+    def forward(self, x):
+        return self.bn(F.relu(self.bn(x)))
 
-    outcomes = []
-    for model in twins(body):
-        model.flag, seen = True, []
-        out, *features = model(batch())
-        for feature in features:
-            feature.retain_grad() if ask == "retain_grad" else None
-            feature.register_hook(seen.append) if ask == "hook" else None
-        if ask == "grad":
-            seen = torch.autograd.grad(out.sin().sum(), features, create_graph=True)
-            seen = seen, torch.autograd.grad(seen[0].square().sum(), model.bn.weight)
-        elif ask == "inputs":
-            out.sin().sum().backward(inputs=features[:1])
-        else:
-            (out.sin().sum() + features[0].square().sum()).backward()
-        kept = features[0].grad if ask in ("inputs", "retain_grad") else None
-        outcomes.append((seen, kept, model.bn.weight.grad, [each.detach() for each in features]))
-    assert_close(*outcomes, **CLOSE)
+    ours, stock = twins(forward)
+    assert str(row_of(ours, "bn")) == "'bn': norm + relu (not in all of its calls)"
+    assert_same(ours, stock)
 
 
-def test_an_output_that_escapes_in_evaluation_is_right_after_the_norm_has_moved_on():
-    found = []
-    for model in twins(lambda m, x: (F.relu(y := m.bn(x)), y) if m.flag else F.relu(m.bn(x))):
-        model.flag = True
-        y = model.eval()(batch())[1]
-        model.train()(3 * batch())
-        with torch.no_grad():
-            model.bn.weight.mul_(2)
-        found.append(y.detach())
-    assert_close(*found, **CLOSE)
+def test_convert_and_report_run_none_of_the_models_code():
+    class Waiting(Block):
+        @property
+        def late(self):
+            raise AssertionError
+
+        def forward(self, x):
+            self.calls += 1
+            return self.late(self.bn(self.act(self.bn(x)) + self.inbox.get()))
+
+    model = Waiting()
+    model.calls, model.inbox = 0, queue.Queue()
+    assert row_of(nbt.convert(model, fuse=True), "bn").activation == "relu"
+    assert model.calls == 0
 
 
-def test_a_training_call_does_not_change_the_gradient_of_an_earlier_evaluation():
-    ours, stock = twins(sequential)
-    x = batch()
-    expected, loss = torch.autograd.grad(stock.eval()(x).sin().sum(), x), ours.eval()(x).sin().sum()
+PLACES = [(statements, name) for name in ("bn", "drop", "act")] + [(nested, "bn"), (nested, "act")]
+PLACES += [(sequential, f"seq.{place}") for place in range(4)]
+
+
+@pytest.mark.parametrize(("forward", "name"), PLACES)
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_a_hook_added_later_sees_what_it_would_have(forward, name, kind):
+    seen, models, norm = ([], []), twins(forward), "seq.0" if "seq" in name else "bn"
+    for model, log in zip(models, seen, strict=True):
+        model.act.inplace = False
+        register = getattr(model.get_submodule(name), f"register_{kind}")
+        register(lambda _, *values, log=log: log.append(values))
+        model(batch()).sum().backward()
+    assert seen[0]
+    assert_close(*seen, **CLOSE)
+    assert row_of(models[0], norm).reason == "a hook reads its output"
+
+
+def test_a_global_hook_sees_every_module():
+    seen, (ours, _) = [], twins(sequential)
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        ours(batch())
+    assert seen == [*ours.seq, ours.seq, ours]
+    assert not unfused(ours)
+
+
+@pytest.mark.parametrize(
+    ("new", "activation"), [(nn.Tanh(), None), (nn.SiLU(), "silu"), (nn.Identity(), None)], ids=str
+)
+@pytest.mark.parametrize(("forward", "name"), [(sequential, "seq.3"), (statements, "act")])
+def test_an_activation_swapped_later(forward, name, new, activation):
+    ours, stock = models = twins(forward)
+    for model in models:
+        model.set_submodule(name, new)
+    assert row_of(ours, "bn" if name == "act" else "seq.0").activation == activation
+    assert_same(ours, stock)
+
+
+@pytest.mark.parametrize("forward", [nested, statements, sequential])
+def test_a_norm_swapped_later(forward):
+    models = twins(forward)
+    for model in models:
+        model.bn = model.seq[0] = nn.GroupNorm(1, 3).double()
+    assert_same(*models)
+
+
+def test_a_dropout_that_drops_stands_in_the_way():
+    ours, stock = models = twins(sequential)
+    ours.seq[1].p = stock.seq[1].p = 0.5
+    assert_close(*((torch.manual_seed(0), model(batch()))[1] for model in models), **CLOSE)
+    assert [row_of(ours.train(mode), "seq.0").activation for mode in (True, False)] == [
+        None,
+        "relu",
+    ]
+
+
+def test_a_class_that_is_renamed_stays_fused_and_one_that_is_changed_runs_its_new_code(monkeypatch):
+    ours, stock = twins(nested)
+    ours.__class__ = type("Sharded", (type(ours),), {})
+    assert not unfused(ours)
+    monkeypatch.setattr(nested, "__code__", statements.__code__)  # as a notebook's reload does
+    assert_same(ours, stock)
+    monkeypatch.setattr(type(stock), "forward", leaky)
+    assert_same(ours, stock)
+    assert row_of(ours, "bn").activation is None
+
+
+def test_a_method_whose_file_has_changed_is_left(tmp_path):
+    text = "def forward(self, x):\n    return self.act(self.bn(x)) + 1\n"
+    (path := tmp_path / "model.py").write_text(text)
+    spec = importlib.util.spec_from_file_location("model", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    path.write_text(text.replace("1", "2"))
+    ours, stock = twins(type("Edited", (Block,), {"forward": module.forward}))
+    assert row_of(ours, "bn").activation is None
+    assert_same(ours, stock)
+
+
+def test_an_error_names_the_users_own_line():
+    with pytest.raises(RuntimeError) as caught:
+        twins(statements)[0](torch.ones(4, 5, 2))
+    assert "x = self.bn(x)" in [frame.line for frame in traceback.extract_tb(caught.tb)]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_bias_and_the_statistics_may_change_before_the_backward_pass(training):
+    (ours, stock), x = (model.train(training) for model in twins(nested)), batch()
+    expected, loss = torch.autograd.grad(stock(x).sin().sum(), x), ours(x).sin().sum()
     ours.train()(3 * x)
+    with torch.no_grad():
+        ours.bn.bias.add_(1)
     assert_close(torch.autograd.grad(loss, x), expected, **CLOSE)
 
 
-def test_a_loop_that_never_ends_on_stand_ins_is_given_up():
-    def body(m, x):
-        while x.size(-1) > 1:
-            x = F.avg_pool1d(m.seq(x), 2)
-        return x
-
-    assert_same(*twins(body))
-
-
-def sequential(m, x):
-    return m.seq(x)
-
-
-@pytest.mark.parametrize("where", range(4))
-@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
-def test_a_hook_added_later_sees_what_it_would_have(where, kind):
-    seen = [], []
-    models = twins(sequential)
-    for model, log in zip(models, seen, strict=True):
-        getattr(model.seq[where], f"register_{kind}")(
-            lambda _, *values, log=log: log.append(values)
-        )
-    assert_same(*models)
-    assert_close(*seen, **CLOSE)
-    assert {type(value) for value in torch.utils._pytree.tree_leaves(seen[0])} == {torch.Tensor}
-    if (where, kind) != (0, "forward_pre_hook"):
-        assert "hook" in nbt.report(models[0])[2].reason
-
-
-def test_a_part_that_is_called_alone_gives_an_ordinary_tensor():
-    ours, stock = twins(sequential)
-    for part in (lambda m: m.seq[0], lambda m: m.seq[:2], lambda m: nn.Sequential(m.seq[0])):
-        y = part(ours)(batch())
-        assert type(y) is torch.Tensor
-        assert_close(y, part(stock)(batch()), **CLOSE)
-    assert not unfused(ours.seq)
-
-
-@pytest.mark.parametrize("new", [nn.Tanh(), nn.SiLU(), nn.Identity()], ids=str)
-def test_an_activation_swapped_later(new):
-    ours, stock = twins(sequential)
-    ours.seq[3] = stock.seq[3] = new
-    assert nbt.report(ours)[2].reason == "'3' has been replaced"
-    assert type(ours(batch())) is type(stock(batch()))
-    assert_same(ours, stock)
-
-
-def test_an_exception_half_way():
-    def body(m, x):
-        y = m.bn(x)
-        if m.flag:
-            raise KeyError
-        return F.relu(y + x)
-
-    ours, stock = models = twins(body)
-    for model in models:
-        model.flag = True
-        with pytest.raises(KeyError):
-            model(batch())
-        model.flag = False
-    assert_close(ours.state_dict(), stock.state_dict(), **CLOSE)
-    assert_same(ours, stock)
+def test_a_sequential_frees_each_output_as_it_goes():
+    model, seen = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(), nn.Tanh(), nn.Tanh()), []
+    model[2].register_forward_pre_hook(lambda _, inputs: seen.append(weakref.ref(inputs[0])))
+    model[3].register_forward_pre_hook(lambda *_: seen.append(seen[0]()))
+    with torch.no_grad():
+        nbt.convert(model, fuse=True)(torch.randn(4, 3))
+    assert seen[1] is None
+    alive, model = weakref.ref(model), None
+    gc.collect()
+    assert alive() is None
 
 
 def test_two_threads():
-    ours, stock = (model.eval() for model in twins(residual_block))
+    ours, stock = (model.eval() for model in twins(statements))
     inputs = [batch().detach() + n for n in range(200)]
     with ThreadPoolExecutor(2) as threads:
         assert_close(list(threads.map(ours, inputs)), list(map(stock, inputs)), **CLOSE)
 
 
-def checkpointed_part(m, x):
-    return checkpoint(residual_block, m, x, use_reentrant=False)
-
-
 def test_a_checkpoint_inside_a_forward():
-    assert_same(*twins(checkpointed_part))
+    def forward(self, x):
+        return checkpoint(self.seq, x, use_reentrant=False)
+
+    assert_same(*twins(forward))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_is_fused_too(duplicate):
-    ours, stock = twins(residual_block)
+@pytest.mark.parametrize("forward", [statements, sequential])
+def test_a_copy_is_fused_too(forward, duplicate):
+    ours, stock = twins(forward)
     twin = duplicate(ours)
     assert_same(twin, stock)
     assert not unfused(twin)
     assert unfused(nbt.revert(twin))
+    assert [set(vars(each)) for each in twin.modules()] == [set(vars(m)) for m in stock.modules()]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_rewritten_method_compiles():
+    ours, stock = twins(statements)
+    compiled = torch.compile(copy.deepcopy(ours), backend="eager", fullgraph=True)
+    for model in (compiled, torch.jit.script(ours)):
+        assert_close(model(batch()), stock(batch()), **CLOSE)
 
 
 def test_autocast_and_inference_mode():
-    ours, stock = (model.float() for model in twins(lambda m, x: residual_block(m, x) + m.seq(x)))
+    ours, stock = (model.float() for model in twins(nested))
     with torch.autocast("cpu"):
         assert_close(ours(batch().float()), stock(batch().float()), atol=0.05, rtol=0.02)
     with torch.inference_mode():
-        assert_close(ours.eval()(batch().float()), stock.eval()(batch().float()), atol=0.01, rtol=0)
-
-
-def test_finding_the_sites_leaves_no_trace():
-    class Finalized(Block):
-        def __del__(self):
-            finalized.append(1)
-
-    def body(m, x):
-        m.calls.append(1)
-        m.queue.append(x)
-        m.box.x, m.flag = x, True
-        model.other(m.partial(x))
-        return x
-
-    def part(m, x):
-        return F.relu(m.bn(x + torch.rand(1) + np.random.rand()))  # noqa: NPY002
-
-    model, finalized = Finalized(body), []
-    model.calls, model.queue, model.box = [], deque(), SimpleNamespace()
-    model.partial = functools.partial(part, model)
-    before = copy.deepcopy((model.state_dict(), torch.get_rng_state(), np.random.get_state()[1:3]))  # noqa: NPY002
-    assert nbt.report(nbt.convert(model, fuse=True))[0].activation == "relu"
-    gc.collect()
-    assert not any([model.calls, model.queue, vars(model.box), model.flag, finalized])
-    after = model.state_dict(), torch.get_rng_state(), np.random.get_state()[1:3]  # noqa: NPY002
-    assert_close(after, before, rtol=0, atol=0)
+        assert not unfused(ours.double().eval())
+        assert_close(ours(batch()), stock.double().eval()(batch()), atol=0.01, rtol=0)
 
 
 def test_a_fused_model_folds():
-    ours, stock = (model.eval() for model in twins(lambda m, x: m.relu(m.bn(x))))
+    ours, stock = (model.eval() for model in twins(nested))
     x = batch().detach()
     assert_close(nbt.fold(ours, x)[0](x), stock(x), **CLOSE)
     assert len(nbt.fold_in_place(ours, x).folded) == 1

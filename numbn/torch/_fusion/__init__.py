@@ -1,12 +1,13 @@
-"""Fusing each norm with the sum and activation that follow it, in code that nobody wrote for that.
+"""Running a norm and the activation after it as one pass, in code that nobody wrote for that.
 
-No parent module is changed. `analysis` only predicts, once, what will read each norm's output. At
-such a site the norm returns a `pending` tensor, which gives the fused result to the reader that was
-predicted, and becomes the ordinary output for any other. So a wrong prediction costs only time.
+A *site* is a call of a norm whose output goes straight into the next calls, its *steps*, so that
+nothing else can see it. Sites are found in an `nn.Sequential`, and in the source of a module's
+methods. No code of the user's runs to find them, and each call checks its modules again.
+
+activations   Which activation a step computes.
+calls         What runs at a site: one fused call, or else the calls as they were written.
+source        Finding the sites in a method, and making a copy of it that uses `calls`.
+frozen        The frozen norms of torchvision, timm and transformers.
 """
 
-from .analysis import find_sites
-from .pending import start
-from .sites import SITES, site_in
-
-__all__ = ["SITES", "find_sites", "site_in", "start"]
+__all__ = ["activations", "calls", "frozen", "source"]

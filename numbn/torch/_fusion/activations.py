@@ -1,0 +1,171 @@
+"""Which of numbn's activations a module or a function computes, if any."""
+
+import ast
+import functools
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..._engine import checks
+from .._functional import NO_ACTIVATION, Activated
+from .._private import CHILDREN, calls_only_forward
+from .._source import syntax_tree
+
+_RELU, _RELU6, _HARDSWISH, _SILU, _GELU = map(
+    checks.activation, ("relu", "relu6", "hardswish", "silu", "gelu")
+)
+
+
+def _leaky(negative_slope: Any = 0.01, inplace: bool = False) -> Activated | None:
+    is_number = isinstance(negative_slope, int | float) and abs(negative_slope) < torch.inf
+    return ("leaky_relu", float(negative_slope)) if is_number else None
+
+
+def _bounded(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Activated | None:
+    return _RELU6 if (min_val, max_val) == (0, 6) else None
+
+
+def _gelu(*, approximate: str = "none") -> Activated | None:
+    return _GELU if approximate == "none" else None
+
+
+def relu(y: Tensor) -> Tensor:
+    return y.relu()
+
+
+def relu_(y: Tensor) -> Tensor:
+    return y.relu_()
+
+
+METHODS = {"relu": relu, "relu_": relu_}
+
+# Each of these takes the function's arguments after the first.
+_FUNCTIONS: dict[Any, Callable[..., Activated | None]] = {
+    **dict.fromkeys((torch.relu, torch.relu_, relu, relu_), lambda: _RELU),
+    F.relu: lambda inplace=False: _RELU,
+    F.relu6: lambda inplace=False: _RELU6,
+    F.hardswish: lambda inplace=False: _HARDSWISH,
+    F.silu: lambda inplace=False: _SILU,
+    F.gelu: _gelu,
+    **dict.fromkeys((F.hardtanh, F.hardtanh_), _bounded),
+    **dict.fromkeys((F.leaky_relu, F.leaky_relu_), _leaky),
+}
+# Each of these takes the module. NO_ACTIVATION is for one that returns its input itself.
+_FORWARDS: dict[Any, Callable[[Any], Activated | None]] = {
+    nn.ReLU.forward: lambda _: _RELU,
+    nn.Hardswish.forward: lambda _: _HARDSWISH,
+    nn.SiLU.forward: lambda _: _SILU,
+    nn.GELU.forward: lambda module: _gelu(approximate=module.approximate),
+    nn.Hardtanh.forward: lambda module: _bounded(module.min_val, module.max_val),
+    nn.LeakyReLU.forward: lambda module: _leaky(module.negative_slope),
+    nn.Identity.forward: lambda _: NO_ACTIVATION,
+    nn.Dropout.forward: lambda module: None if module.training and module.p else NO_ACTIVATION,
+}
+
+
+class Step(NamedTuple):
+    """A call in a method's source that takes one tensor, and otherwise only constants."""
+
+    callee: Any  # a function, or the name of an attribute of `self`
+    args: tuple[Any, ...] = ()
+    keywords: tuple[tuple[str, Any], ...] = ()
+
+
+def member(owner: nn.Module, name: str) -> Any:
+    """Return an attribute that is stored on `owner`. A property is not run, and gives None."""
+    stored = owner.__dict__
+    if hasattr(type(owner), name):
+        return None
+    return stored[name] if name in stored else stored[CHILDREN].get(name)
+
+
+def activation_of(step: Any, owner: Any, *, is_called: bool = True) -> Activated | None:
+    """Return what a module or a `Step` of `owner` computes, or None if that is not known.
+
+    Args:
+        is_called: Whether a module counts as unknown if a hook would see its call.
+    """
+    if type(step) is Step:
+        callee, args, keywords = step
+        step = member(owner, callee) if type(callee) is str else callee
+        if not isinstance(step, nn.Module):
+            try:
+                return _FUNCTIONS[step](*args, **dict(keywords))
+            except (KeyError, TypeError):  # another function, or arguments that it will refuse
+                return None
+        if args or keywords:
+            return None
+    if not isinstance(step, nn.Module) or "forward" in step.__dict__:
+        return None
+    if is_called and not calls_only_forward(step):
+        return None
+    forward = getattr(type(step), "forward", None)
+    if read := _FORWARDS.get(forward):
+        return read(step)
+    inner = _only_step(forward) if type(forward) is FunctionType else None
+    return inner and activation_of(inner, step, is_called=is_called)
+
+
+def follow(steps: Iterable[Any], owner: Any) -> tuple[Activated, int]:
+    """Return the activation that `steps` begin with, and how many of them it takes to reach it."""
+    for count, step in enumerate(steps, 1):
+        if (found := activation_of(step, owner)) is not NO_ACTIVATION:
+            return (found, count) if found else (NO_ACTIVATION, 0)
+    return NO_ACTIVATION, 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_step(forward: FunctionType) -> Step | None:
+    """Read a `forward` that only returns one call on its input, as libraries' activations do."""
+    code = forward.__code__
+    tree = syntax_tree(forward) if code.co_argcount == 2 and len(code.co_names) <= 3 else None
+    if isinstance(tree, ast.FunctionDef):
+        match tree.body[bool(ast.get_docstring(tree)) :]:
+            case [ast.Return(call)] if found := step_in(call, forward):
+                return found[0] if ast.unparse(found[1]) == code.co_varnames[1] else None
+    return None
+
+
+def step_in(call: ast.expr | None, method: FunctionType) -> tuple[Step, ast.expr] | None:
+    """If `call` may be an activation, return it as a step, with the expression that it reads."""
+    match call:
+        case ast.Call(ast.Attribute(value, name), [], []) if name in METHODS:
+            return Step(METHODS[name]), value
+        case ast.Call(callee, [value, *args], keywords) if not isinstance(value, ast.Starred):
+            try:
+                constants = tuple(map(ast.literal_eval, args))
+                named = tuple((each.arg or "", ast.literal_eval(each.value)) for each in keywords)
+            except (ValueError, TypeError):
+                return None
+            if name := attribute_of_self(callee, method):
+                return Step(name, constants, named), value
+            if any((function := resolved(callee, method)) is known for known in _FUNCTIONS):
+                return Step(function, constants, named), value
+    return None
+
+
+def attribute_of_self(node: ast.expr, method: FunctionType) -> str:
+    """Return `name` if `node` is `self.name`, and otherwise an empty string."""
+    match node:
+        case ast.Attribute(ast.Name(owner), name) if (owner,) == method.__code__.co_varnames[:1]:
+            return "" if name.startswith("__") else name
+    return ""
+
+
+def resolved(node: ast.expr, method: FunctionType) -> Any:
+    """Return what a global name such as `torch.nn.functional.relu` means in `method`, or None."""
+    code = method.__code__
+    match node:
+        case ast.Name(name) if name not in (
+            *code.co_varnames,
+            *code.co_cellvars,
+            *code.co_freevars,
+        ):
+            return method.__globals__.get(name)
+        case ast.Attribute(base, name) if isinstance(module := resolved(base, method), ModuleType):
+            return vars(module).get(name)
+    return None
