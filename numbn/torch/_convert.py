@@ -230,7 +230,7 @@ def _fusable(owner: nn.Module) -> tuple[str, ...]:
     is_sequence = is_plain_sequential(type(owner))
     found = {source.ANY} if is_sequence and any(norms_at(owner, name) for name in near) else set()
     for _, method in methods_of(type(owner)):
-        if near & {*method.__code__.co_names}:
+        if near & source.names_in(method):
             norms = frozenset(path for path in source.norms_called(method) if norms_at(owner, path))
             for site in source.rewritten(method, norms, True)[1]:
                 kinds = (activations.activation_of(s, owner, is_called=False) for s in site.steps)
@@ -245,7 +245,7 @@ def sites_in(kind: type, settings: Settings) -> Iterator[tuple[str, Any, list[so
     norms = frozenset([source.INSIDE] if is_norm else settings.norms)
     names = {path.partition(".")[0] for path in norms}
     for name, method in methods_of(kind):
-        if is_norm or names & {*method.__code__.co_names}:
+        if is_norm or names & source.names_in(method):
             yield name, *source.rewritten(method, norms, settings.fuse)
 
 

@@ -65,14 +65,15 @@ def _parse(source: str, flags: int) -> tuple[ast.Module, list[CodeType]]:
 
 def _compile(module: ast.Module, flags: int) -> list[CodeType]:
     with warnings.catch_warnings(action="ignore"):
-        return list(_nested(compile(module, "<source>", "exec", flags, dont_inherit=True)))
+        return list(codes_in(compile(module, "<source>", "exec", flags, dont_inherit=True)))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield `code` and that of every function, class and comprehension inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from codes_in(constant)
 
 
 def _first_line(node: ast.stmt | ast.Lambda) -> int:

@@ -184,7 +184,7 @@ def test_pytorch(tmp_path):
         torch.testing.assert_close(y.reshape(x.shape), expected)
 
     model = ours.convert(model=torch_samples.conv_and_norm(), sync=False, process_group=None)
-    assert type(model.bn) is ours.BatchNorm2d
+    assert type(model.bn) is torch.nn.BatchNorm2d  # the changelog has the upgrade step
     folded, report = ours.fold(model.eval(), x)
     assert (isinstance(folded, torch.fx.GraphModule), len(report.folded)) == (True, 1)
     torch.testing.assert_close(folded(x), model(x))

@@ -40,7 +40,7 @@ class Block(nn.Module):
         self.bn, self.bns = nn.BatchNorm1d(3), nn.ModuleList(nn.BatchNorm1d(3) for _ in range(2))
         self.conv, self.drop, self.act = nn.Conv1d(3, 3, 1), nn.Identity(), nn.ReLU(inplace=True)
         self.swish, self.function, self.nothing = Swish(), F.gelu, None
-        self.seq = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0), nn.Identity(), nn.ReLU())
+        self.seq = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.0), nn.Identity(), nn.ReLU())
 
 
 def block(forward):
@@ -365,12 +365,19 @@ def test_a_dropout_that_drops_stands_in_the_way():
 def test_a_class_that_is_renamed_stays_fused_and_one_that_is_changed_runs_its_new_code(monkeypatch):
     ours, stock = twins(nested)
     ours.__class__ = type("Sharded", (type(ours),), {})
+    assert unfused(stock)
     assert not unfused(ours)
     monkeypatch.setattr(nested, "__code__", statements.__code__)  # as a notebook's reload does
     assert_same(ours, stock)
     monkeypatch.setattr(type(stock), "forward", leaky)
     assert_same(ours, stock)
     assert row_of(ours, "bn").activation is None
+
+
+def test_a_function_that_is_replaced_later_is_called(monkeypatch):
+    models = twins(leaky)
+    monkeypatch.setattr(F, "leaky_relu", torch.mul)
+    assert_same(*models)
 
 
 def test_a_method_whose_file_has_changed_is_left(tmp_path):

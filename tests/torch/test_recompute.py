@@ -37,7 +37,10 @@ def test_both_orders_have_the_same_bits_and_the_statistics_move_once(training, m
 
 def test_the_outputs_are_dropped_and_the_inputs_freed_by_the_backward_pass():
     model, memory = network(), {}
-    for number in (1, 3, 5, 9):  # the first norm, and the readers of the three
+    model[0].register_forward_hook(
+        lambda _, __, y: memory.update({1: weakref.ref(y.untyped_storage())})
+    )
+    for number in (3, 5, 9):  # the readers of the three norms
         model[number].register_forward_pre_hook(
             lambda _, inputs, n=number: memory.update({n: weakref.ref(inputs[0].untyped_storage())})
         )

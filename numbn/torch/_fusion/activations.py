@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from ..._engine import checks
 from .._functional import NO_ACTIVATION, Activated
 from .._private import CHILDREN, calls_only_forward
-from .._source import syntax_tree
+from .._source import codes_in, syntax_tree
 
 _RELU, _RELU6, _HARDSWISH, _SILU, _GELU = map(
     checks.activation, ("relu", "relu6", "hardswish", "silu", "gelu")
@@ -67,10 +67,23 @@ _FORWARDS: dict[Any, Callable[[Any], Activated | None]] = {
 }
 
 
+class Global(NamedTuple):
+    """A dotted name in a method, such as `F.relu`. It is looked up anew at each call."""
+
+    method: FunctionType
+    path: tuple[str, ...]
+
+    def value(self) -> Any:
+        found = self.method.__globals__.get(self.path[0])
+        for name in self.path[1:]:
+            found = found.__dict__.get(name) if isinstance(found, ModuleType) else None
+        return found
+
+
 class Step(NamedTuple):
     """A call in a method's source that takes one tensor, and otherwise only constants."""
 
-    callee: Any  # a function, or the name of an attribute of `self`
+    callee: Any  # the name of an attribute of `self`, a `Global`, or one of METHODS
     args: tuple[Any, ...] = ()
     keywords: tuple[tuple[str, Any], ...] = ()
 
@@ -90,8 +103,11 @@ def activation_of(step: Any, owner: Any, *, is_called: bool = True) -> Activated
         is_called: Whether a module counts as unknown if a hook would see its call.
     """
     if type(step) is Step:
-        callee, args, keywords = step
-        step = member(owner, callee) if type(callee) is str else callee
+        step, args, keywords = step
+        if type(step) is str:
+            step = member(owner, step)
+        elif type(step) is Global:
+            step = step.value()
         if not isinstance(step, nn.Module):
             try:
                 return _FUNCTIONS[step](*args, **dict(keywords))
@@ -143,8 +159,8 @@ def step_in(call: ast.expr | None, method: FunctionType) -> tuple[Step, ast.expr
                 return None
             if name := attribute_of_self(callee, method):
                 return Step(name, constants, named), value
-            if any((function := resolved(callee, method)) is known for known in _FUNCTIONS):
-                return Step(function, constants, named), value
+            if any(resolved(callee, method) is known for known in _FUNCTIONS):
+                return Step(_global(callee, method), constants, named), value
     return None
 
 
@@ -158,14 +174,15 @@ def attribute_of_self(node: ast.expr, method: FunctionType) -> str:
 
 def resolved(node: ast.expr, method: FunctionType) -> Any:
     """Return what a global name such as `torch.nn.functional.relu` means in `method`, or None."""
-    code = method.__code__
+    return found.value() if (found := _global(node, method)) else None
+
+
+def _global(node: ast.expr, method: FunctionType) -> Global | None:
     match node:
-        case ast.Name(name) if name not in (
-            *code.co_varnames,
-            *code.co_cellvars,
-            *code.co_freevars,
-        ):
-            return method.__globals__.get(name)
-        case ast.Attribute(base, name) if isinstance(module := resolved(base, method), ModuleType):
-            return vars(module).get(name)
+        case ast.Name(name):
+            codes = codes_in(method.__code__)
+            is_local = any(name in (*c.co_varnames, *c.co_cellvars, *c.co_freevars) for c in codes)
+            return None if is_local else Global(method, (name,))
+        case ast.Attribute(base, name) if found := _global(base, method):
+            return Global(method, (*found.path, name))
     return None

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional as F
 
-from .._source import syntax_tree
+from .._source import codes_in, syntax_tree
 from . import calls
 from .activations import METHODS, Step, attribute_of_self, resolved, step_in
 
@@ -180,6 +180,11 @@ class _Rewriter(ast.NodeTransformer):
             return
 
 
+def names_in(method: FunctionType) -> set[str]:
+    """Return the attributes and globals that `method` mentions. This needs no source."""
+    return {name for code in codes_in(method.__code__) for name in code.co_names}
+
+
 def _cached(function: Any) -> Any:
     """Cache a function of a method by the method's code too, which a notebook may replace."""
     by_code = functools.lru_cache(1024)(lambda _, *arguments: function(*arguments))
@@ -193,7 +198,7 @@ def _rewrite(method: FunctionType, chosen: Any, fuse: bool) -> _Rewriter | None:
     stored = (
         n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is not ast.Load
     )
-    if _READ_LOCALS & {*code.co_names} or code.co_varnames[0] in stored:
+    if _READ_LOCALS & names_in(method) or code.co_varnames[0] in stored:
         return None
     rewriter = _Rewriter(method, copy.deepcopy(tree), chosen, fuse)
     rewriter.visit(rewriter.tree)
