@@ -186,6 +186,7 @@ class Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, x: Tensor, gamma: Maybe, beta: Maybe, *others: Maybe) -> Any:
+        y: Any
         y, stats = _passes.forward(call, x, gamma, beta, *others)
         if _recompute.context.recipes is not None:
             ctx.output = _recompute.remember(call, y, stats, x, gamma, beta, *others)
@@ -198,7 +199,7 @@ class Direct(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, gy: Maybe) -> Maybes:
+    def backward(ctx: Any, gy: Any) -> Maybes:
         call = ctx.call
         is_last = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
         is_direct = is_last and type(gy) in PLAIN and not is_legacy_batched(gy) and is_eager()
@@ -216,7 +217,7 @@ class Frozen(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Any) -> Any:
-        y, _ = _passes.forward(call, *tensors)
+        y: Any = _passes.forward(call, *tensors)[0]
         _, gamma, _, _, var, _, _ = tensors
         scale = (var.to(torch.promote_types(var.dtype, torch.float32)) + call.eps).rsqrt_()
         scale = (scale if gamma is None else scale.mul_(gamma)).view(-1, *[1] * (y.ndim - 2))

@@ -246,7 +246,8 @@ def sites_in(kind: type, settings: Settings) -> Iterator[tuple[str, Any, list[so
     names = {path.partition(".")[0] for path in norms}
     for name, method in methods_of(kind):
         if is_norm or names & source.names_in(method):
-            yield name, *source.rewritten(method, norms, settings.fuse)
+            copy, sites = source.rewritten(method, norms, settings.fuse)
+            yield name, copy, sites
 
 
 def _install(module: nn.Module, settings: Settings) -> None:

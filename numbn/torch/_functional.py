@@ -86,7 +86,7 @@ def normalize(
         return averaging(normalize, tensors, momentum, eps, activation, batches)
 
     call = Call(training, eps, 1.0 - momentum, *activation, has_residual, has_mask)
-    way = apply_direct if direct else _transformable
+    way: Any = apply_direct if direct else _transformable
     if not torch.is_grad_enabled():
         way = None if direct and not is_profiling() else way
     elif not training:
@@ -96,7 +96,7 @@ def normalize(
             beta, mean, var = (t if t is None else t.clone() for t in (beta, mean, var))
             tensors = x, gamma, beta, mean, var, residual, mask
     try:
-        return way(call, *tensors) if way else _passes.forward(call, *tensors)[0]
+        return way(call, *tensors) if way else _passes.forward(call, *tensors)[0]  # type: ignore[return-value]
     except GpuKernelError as error:
         _devices.give_up(error)
     return by_pytorch(tensors, training, momentum, eps, activation)

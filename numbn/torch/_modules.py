@@ -68,10 +68,10 @@ def _begin(
     return mean, var, uses_batch, 0.0 if momentum is None else momentum
 
 
-def _called(norm: Any, input: Any, residual: Any, mask: Any) -> Tensor:
+def _called(norm: Any, input: Any, residual: Any, mask: Any) -> Any:
     if isinstance(input, fx.Proxy) and _is_leaf(norm, input.tracer):
         given = {k: v for k, v in (("residual", residual), ("mask", mask)) if v is not None}
-        path = input.tracer.path_of_module(norm)
+        path = input.tracer.path_of_module(norm)  # type: ignore[attr-defined]
         return input.tracer.create_proxy("call_module", path, (input,), given)
     if isinstance(norm, Norm):
         return run(norm, (norm._activation or None, norm._slope), False, input, residual, mask)

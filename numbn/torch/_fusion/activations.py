@@ -44,7 +44,7 @@ def relu_(y: Tensor) -> Tensor:
 METHODS = {"relu": relu, "relu_": relu_}
 
 # Each of these takes the function's arguments after the first.
-_FUNCTIONS: dict[Any, Callable[..., Activated | None]] = {
+_FUNCTIONS: dict[Any, Any] = {
     **dict.fromkeys((torch.relu, torch.relu_, relu, relu_), lambda: _RELU),
     F.relu: lambda inplace=False: _RELU,
     F.relu6: lambda inplace=False: _RELU6,
@@ -70,11 +70,11 @@ _FORWARDS: dict[Any, Callable[[Any], Activated | None]] = {
 class Global(NamedTuple):
     """A dotted name in a method, such as `F.relu`. It is looked up anew at each call."""
 
-    method: FunctionType
+    names: dict[str, Any]  # the method's globals
     path: tuple[str, ...]
 
     def value(self) -> Any:
-        found = self.method.__globals__.get(self.path[0])
+        found = self.names.get(self.path[0])
         for name in self.path[1:]:
             found = found.__dict__.get(name) if isinstance(found, ModuleType) else None
         return found
@@ -182,7 +182,7 @@ def _global(node: ast.expr, method: FunctionType) -> Global | None:
         case ast.Name(name):
             codes = codes_in(method.__code__)
             is_local = any(name in (*c.co_varnames, *c.co_cellvars, *c.co_freevars) for c in codes)
-            return None if is_local else Global(method, (name,))
+            return None if is_local else Global(method.__globals__, (name,))
         case ast.Attribute(base, name) if found := _global(base, method):
-            return Global(method, (*found.path, name))
+            return Global(found.names, (*found.path, name))
     return None

@@ -80,7 +80,7 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Name(name) if name in self.members:
                 return f"{self.members[name]}.{ANY}"
             case ast.Subscript(base, index) if name := attribute_of_self(base, self.method):
-                return f"{name}.{index.value if isinstance(index, ast.Constant) else ANY}"
+                return f"{name}.{index.value if isinstance(index, ast.Constant) else ANY!s}"
             case ast.Attribute(base, "forward") if not attribute_of_self(callee, self.method):
                 is_super = isinstance(base, ast.Call) and ast.unparse(base.func) == "super"
                 return INSIDE if is_super or isinstance(resolved(base, self.method), type) else None
