@@ -88,3 +88,61 @@ def test_the_input_of_a_frozen_norm_may_change_since_autograd_does_not_hold_it()
         loss = head(norm(x)).sum()
     x += 1
     assert_close(torch.autograd.grad(loss, head.weight), expected, rtol=0, atol=0)
+
+
+def gradient_of_a_head(change, context):
+    """Return the gradient of a layer that reads a norm's output after `change`."""
+    torch.manual_seed(0)
+    norm, head, x = nbt.BatchNorm1d(4, activation="silu"), torch.randn(6, 2), torch.randn(6, 4)
+    with context():
+        loss = (change(norm(x))[:, :2] * head.requires_grad_()).sum()
+    return torch.autograd.grad(loss, head)
+
+
+CHANGES = {
+    "through data": lambda y: (y.data.round_(), y)[1],
+    "through NumPy": lambda y: (y.detach().numpy().__imul__(-1), y)[1],
+    "rows swapped": lambda y: (y.data.copy_(y.flip(0)), y)[1],
+    "a negated view": lambda y: torch.view_as_complex(y.view(6, 2, 2)).conj().imag,
+    "a view as integers": lambda y: y.detach().view(torch.int32),
+    "resized": lambda y: y.detach().resize_(7, 4)[:6],
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_output_that_pytorch_does_not_know_to_be_changed(name):
+    contexts = nbt.recompute, contextlib.nullcontext
+    assert_close(*(gradient_of_a_head(CHANGES[name], each) for each in contexts), rtol=0, atol=0)
+
+
+def test_an_input_that_is_changed_through_data_is_noticed():
+    x = torch.randn(4, 3)
+    with nbt.recompute():
+        loss = nn.Linear(3, 1)(nbt.BatchNorm1d(3)(x)).sum()
+    x.data.neg_()
+    with pytest.raises(RuntimeError, match=r"recompute\(\) cannot make a norm's output again"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_output_is_made_again_after_the_norms_tensors_were_freed(training):
+    """As FSDP frees them, and as an optimizer changes them before a probe's backward pass."""
+    norm, head, x = nbt.BatchNorm1d(3).train(training), nn.Linear(3, 1), torch.randn(4, 3)
+    with nbt.recompute():
+        y = norm(x).detach()
+        loss, expected = head(y).sum(), y.sum(0, keepdim=True)
+    for tensor in norm.state_dict().values():
+        tensor.zero_().untyped_storage().resize_(0)
+    assert_close(torch.autograd.grad(loss, head.weight)[0], expected)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_output_of_a_relu_that_was_not_fused_is_dropped(inplace):
+    norm, head, x = nbt.convert(nn.BatchNorm1d(3)), nn.Linear(3, 1), torch.randn(4, 3)
+    leaves = [norm.weight, head.weight]
+    expected = torch.autograd.grad(head(norm(x).relu()).sum(), leaves)
+    with nbt.recompute():
+        loss = head(y := nn.functional.relu(norm(x), inplace)).sum()
+    storage, y = weakref.ref(y.untyped_storage()), None
+    assert storage() is None
+    assert_close(torch.autograd.grad(loss, leaves), expected, rtol=0, atol=0)
