@@ -1,37 +1,47 @@
-"""Whole training steps beside torch.nn's, and the memory they hold: python -m benchmarks.models"""
+"""Whole steps beside torch.nn's, and the memory they hold: python -m benchmarks.models"""
 
 import argparse
 import contextlib
 import importlib.util
+import random
 from collections.abc import Sequence
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
-from .networks import NETWORKS
+from .networks import LARGE, NETWORKS, SMALL
 from .tables import print_heading, print_row
 from .timing import turns
 
-CONTENDERS = ("torch.nn", "fused", "recomputed", "compiled", "ceiling")
+# "compiled" is the stock model under torch.compile, and "ceiling" the model without its norms.
+CONTENDERS = ("converted", "fused", "recomputed", "compiled", "ceiling")
 # PyTorch's second order of a depthwise convolution takes minutes, and of a hard sigmoid is missing.
 PENALIZED = ("four conv blocks", "resnet18")
 
 
 class Case(NamedTuple):
     network: str
-    is_last: bool
-    has_penalty: bool
+    last: bool = False  # channels last
+    penalty: bool = False  # a gradient penalty in the loss
+    evaluation: bool = False  # a forward pass alone, under no_grad
+    changing: bool = False  # another batch size at each step
+    compiled: bool = False  # every contender is under torch.compile, torch.nn's too
 
     def __str__(self) -> str:
-        return ", ".join([self.network, *["last"] * self.is_last, *["penalty"] * self.has_penalty])
+        return ", ".join([self.network, *(f for f in self._fields[1:] if getattr(self, f))])
 
 
-CASES = {
-    str(case): case
-    for has_penalty in (False, True)
-    for network in (PENALIZED if has_penalty else NETWORKS)
-    for is_last in (False, True)[: 1 + (len(NETWORKS[network][1]) == 4)]
-    for case in [Case(network, is_last, has_penalty)]
+BOTH = False, True
+GROUPS = {
+    "training": [Case(name) for name in SMALL],
+    "training-changing": [Case(name, changing=True) for name in SMALL],
+    "evaluation": [Case(name, evaluation=True) for name in SMALL],
+    "evaluation-changing": [Case(name, evaluation=True, changing=True) for name in SMALL],
+    "large": [Case(name, last) for name in LARGE for last in BOTH],
+    "penalty": [Case(name, last, penalty=True) for name in PENALIZED for last in BOTH],
+    "compiled": [Case(name, compiled=True) for name in ("small MLP", "board game", PENALIZED[0])],
 }
+CASES = {str(case): case for group in GROUPS.values() for case in group}
+CASES |= {str(case): case for name in NETWORKS for case in [Case(name, compiled=True)]}
 
 
 def _ceiling(model: Any) -> Any:
@@ -56,40 +66,54 @@ class Trainer:
 
         torch.manual_seed(0)
         build, shape = NETWORKS[case.network]
-        model, self.x = build(), torch.randn(shape)
-        if case.is_last:
+        # A changing batch is from half to one and a half times the usual one.
+        self.sizes = range(shape[0] // 2, 3 * shape[0] // 2) if case.changing else shape[:1]
+        self.case, self.random = case, random.Random(0)
+        model, self.x = build(), torch.randn(max(self.sizes), *shape[1:])
+        if case.last:
             model, self.x = (each.to(memory_format=torch.channels_last) for each in (model, self.x))
-        self.x.requires_grad_(case.has_penalty)
-        self.labels = torch.randint(5, shape[:1])
+        self.x.requires_grad_(case.penalty)
+        self.labels = torch.randint(5, self.x.shape[:1])
         self.context = (
             numbn.torch.recompute if contender == "recomputed" else contextlib.nullcontext
         )
-        if contender in ("fused", "recomputed"):
-            model = numbn.torch.convert(model, fuse=True)
-        elif contender != "torch.nn":
-            torch.compiler.reset()
-            model = (
-                torch.compile(model, dynamic=False) if contender == "compiled" else _ceiling(model)
-            )
+        if contender in ("converted", "fused", "recomputed"):
+            numbn.torch.convert(model, fuse=contender != "converted")
+        elif contender == "ceiling":
+            _ceiling(model)
+        model.train(not case.evaluation)
+        if case.compiled or contender == "compiled":
+            model = torch.compile(model, dynamic=False)
         # At a rate of 0 the steps cost the same, and the contenders keep the same weights.
-        self.model, self.optimizer = model, torch.optim.SGD(model.parameters(), lr=0.0)
+        self.model, self.parameters = model, list(model.parameters())
+        self.optimizer = torch.optim.SGD(self.parameters, lr=0.0)
 
-    def forward(self) -> Any:
+    def forward(self, size: int | None = None) -> Any:
         import torch
 
-        with self.context():
-            return torch.nn.functional.cross_entropy(self.model(self.x), self.labels)
+        x, labels = (self.x[:size], self.labels[:size]) if size else (self.x, self.labels)
+        with self.context(), torch.set_grad_enabled(not self.case.evaluation):
+            return torch.nn.functional.cross_entropy(self.model(x), labels)
 
-    def step(self) -> float:
+    def step(self, size: int | None = None) -> float:
         import torch
 
+        if self.case.evaluation:
+            return self.forward(size).item()
         self.optimizer.zero_grad()
-        loss = self.forward()
-        if self.x.requires_grad:
+        loss = self.forward(size)
+        if self.case.penalty:
             loss = loss + torch.autograd.grad(loss, self.x, create_graph=True)[0].square().sum()
-        loss.backward(inputs=list(self.model.parameters()))
+        loss.backward(inputs=self.parameters)
         self.optimizer.step()
         return loss.item()
+
+    def steps(self) -> float:
+        """One step, or two whose sizes add up to the same each time, so that the turns compare."""
+        if not self.case.changing:
+            return self.step()
+        place = self.random.randrange(len(self.sizes))
+        return self.step(self.sizes[place]) + self.step(self.sizes[~place])
 
     def held(self) -> int:
         """The bytes that a forward pass allocates and does not free."""
@@ -111,25 +135,28 @@ class Outcome(NamedTuple):
 def measure(case: Case, contenders: Sequence[str], rounds: int = 7) -> Outcome:
     import torch
 
-    names = [name for name in contenders if not (name == "compiled" and case.has_penalty)]
-    trainers = {name: Trainer(case, name) for name in sorted(names, key="compiled".__eq__)}
+    torch.compiler.reset()
+    is_fixed = not (case.penalty or case.changing or case.compiled)
+    names = [name for name in contenders if name != "compiled" or is_fixed]
+    trainers = {name: Trainer(case, name) for name in names}
     losses = {}
     for name, trainer in trainers.items():
         torch.manual_seed(0)
-        losses[name] = trainer.step()
-    for name in losses.keys() & {"fused", "recomputed"}:
+        losses[name] = trainer.steps()
+    for name in losses.keys() & {"converted", "fused", "recomputed"}:
         if not abs(losses[name] / losses["torch.nn"] - 1) < 1e-2:
             raise SystemExit(f"{case} disagree: {losses}")
-    times = turns({name: trainer.step for name, trainer in trainers.items()}, rounds)
+    times = turns({name: trainer.steps for name, trainer in trainers.items()}, rounds)
     stock = times["torch.nn"]
     speedups = {
         name: [a / b for a, b in zip(stock, own, strict=True)] for name, own in times.items()
     }
-    return Outcome(median(stock), speedups, {name: each.held() for name, each in trainers.items()})
+    held = {name: each.held() for name, each in trainers.items() if case.network in LARGE}
+    return Outcome(median(stock) / (1 + case.changing), speedups, held)
 
 
 class Steps:
-    params = (list(CASES), CONTENDERS[1:3])
+    params = ([name for name, case in CASES.items() if not case.compiled], CONTENDERS[:3])
     param_names = ("case", "contender")
     unit = "× torch.nn's"
     timeout = 600
@@ -145,33 +172,39 @@ class Steps:
         return Trainer(CASES[case], contender).held() / Trainer(CASES[case], "torch.nn").held()
 
 
+def print_group(title: str, cases: Sequence[Case], names: Sequence[str], rounds: int) -> None:
+    print_heading(title, "torch.nn: ms, MB", *names, *(f"{name} MB" for name in names))
+    medians: dict[str, list[float]] = {name: [] for name in names}
+    for case in cases:
+        seconds, speedups, held = measure(case, ["torch.nn", *names], rounds)
+        ratios = dict.fromkeys(names, "")
+        for name in speedups.keys() & set(names):
+            own = speedups[name]
+            ratios[name] = f"{median(own):.2f} ({min(own):.2f}–{max(own):.2f})"
+            medians[name].append(median(own))
+        shares = [f"{held[name] / held['torch.nn']:.2f}×" if name in held else "" for name in names]
+        stock = f"{seconds * 1e3:.2f}" + (f", {held['torch.nn'] / 1e6:.0f}" if held else "")
+        print_row(case, stock, *ratios.values(), *shares)
+    for label, summary in (("geometric mean", geometric_mean), ("least", min)):
+        print_row(label, "", *(f"{summary(own):.2f}" if own else "" for own in medians.values()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS[1:], default=CONTENDERS[1:])
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, metavar="CASE", help="instead of groups"
+    )
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:2])
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    names, outcomes = options.contenders, {}
+    groups = {name: GROUPS[name] for name in options.groups}
+    if options.cases:
+        groups = {"model": [CASES[name] for name in options.cases]}
 
     print("Speed over torch.nn's step: the median of the turns, and their range. Then held memory.")
-    print_heading("model", "torch.nn: ms, MB", *names, *(f"{name} MB" for name in names))
-    for case in map(CASES.__getitem__, options.cases):
-        seconds, speedups, held = outcomes[case] = measure(
-            case, ["torch.nn", *names], options.rounds
-        )
-        ratios = [
-            f"{median(own):.2f} ({min(own):.2f}–{max(own):.2f})" if own else ""
-            for own in map(speedups.get, names)
-        ]
-        shares = [f"{held[name] / held['torch.nn']:.2f}×" if name in held else "" for name in names]
-        print_row(case, f"{seconds * 1e3:.1f}, {held['torch.nn'] / 1e6:.0f}", *ratios, *shares)
-
-    for title, has_penalty in (("first order", False), ("penalty", True)):
-        own = [each.speedups for case, each in outcomes.items() if case.has_penalty == has_penalty]
-        medians = [[median(each[name]) for each in own if name in each] for name in names]
-        print_row(
-            title, "geometric mean", *(f"{geometric_mean(m):.2f}" if m else "" for m in medians)
-        )
+    for title, cases in groups.items():
+        print_group(title, cases, options.contenders, options.rounds)
 
 
 if __name__ == "__main__":
