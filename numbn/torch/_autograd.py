@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._engine.gpu_support import GpuKernelError
 from . import _composed, _passes, _private, _recompute
 from ._batching import forward_over_batch, over_batch
 from ._calls import LEAVES, PLAIN, SAVED, Call, Maybe, Maybes
-from ._operator import BACKWARD, FORWARD, SECOND_ORDER, on_kernels, run_pass
+from ._operator import BACKWARD, FORWARD, SECOND_ORDER, run_pass
 from ._private import is_eager, is_legacy_batched, shown_as, unwrap_if_dead
 
 _MASK = SAVED.index("mask")
@@ -204,7 +205,10 @@ class Direct(torch.autograd.Function):
         is_last = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
         is_direct = is_last and type(gy) in PLAIN and not is_legacy_batched(gy) and is_eager()
         if is_direct and (call.activation or not call.has_residual):
-            return _wanted(ctx, on_kernels(BACKWARD, call, gy, *ctx.saved_tensors))
+            try:
+                return _wanted(ctx, _passes.backward(call, gy, *ctx.saved_tensors))
+            except GpuKernelError:  # the long way can do without the kernel
+                return _wanted(ctx, leaf_gradients(ctx, call, gy))
         return _wanted(ctx, leaf_gradients(ctx, call, gy))
 
 

@@ -5,14 +5,14 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from . import _instances, _modules
 from ._fusion import activations, calls, frozen, source
-from ._instances import SETTINGS, is_replaced, standing_for
+from ._instances import SETTINGS, VERSION, Settings, is_replaced, settings_of, standing_for
 from ._modules import IS_SYNCHRONIZED, USUAL_FORWARDS, Norm, SyncBatchNorm
 from ._private import CHILDREN, BatchNorm, LazyNorm
 
@@ -25,20 +25,10 @@ _STOCK: dict[type, type] = {
     SyncBatchNorm: nn.SyncBatchNorm,
     Norm: BatchNorm,
 }
-_VERSION = 1  # of `Settings`
 _CLASS_BEFORE = "_class_before_numbn"  # of a norm that `sync=True` has given another
 _BEFORE_FREEZING = "_numbn_before_freezing"  # the mode last asked for, and the parameters' flags
 OLD_SITES = "_numbn_sites"  # of a norm that the last release fused and pickled
 _COPYING = "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__"
-
-
-class Settings(NamedTuple):
-    """What decides, with its class, which methods a module is given. It is stored as a tuple."""
-
-    version: int = _VERSION
-    fuse: bool = False
-    is_frozen: bool = False
-    norms: tuple[str, ...] = ()  # below it, whose sites in its methods are fused
 
 
 def convert(
@@ -164,10 +154,6 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def settings_of(module: nn.Module) -> Settings:
-    return Settings(*vars(module).get(SETTINGS, ()))
-
-
 def is_library_frozen(module: nn.Module) -> bool:
     return bool(frozen.names_in(inspect.getattr_static(type(module), "forward")))
 
@@ -187,9 +173,15 @@ def why_not_convertible(norm: nn.Module) -> str:
         return ""
     if isinstance(norm, nn.SyncBatchNorm):
         return "it has its own forward around PyTorch's synchronization"
-    if any(source.INSIDE in source.norms_called(method) for _, method in methods_of(kind)):
-        return ""
-    return "its own forward calls no batch norm, or its source is not at hand"
+    # Each method that may normalize must be rewritten, or a synchronized norm might not be.
+    reached = [
+        source.INSIDE in source.norms_called(method)
+        for _, method in methods_of(kind, hidden=True)
+        if {"batch_norm", "forward"} & source.names_in(inspect.unwrap(method))
+    ]
+    if not reached:
+        return "its own forward calls no batch norm"
+    return "" if all(reached) else "its own forward is decorated, or its source is not at hand"
 
 
 # Which methods a module is given
@@ -298,7 +290,7 @@ def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 
 def _rebuilt(settings: tuple[Any, ...], make: Any, arguments: tuple[Any, ...]) -> nn.Module:
-    if settings[0] > _VERSION:
+    if settings[0] > VERSION:
         raise ValueError("this model was pickled by a later release of numbn: upgrade to open it")
     _install(module := make(*arguments), Settings(*settings))
     if isinstance(module, BatchNorm) and (reason := why_not_convertible(module)):

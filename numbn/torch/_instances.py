@@ -8,16 +8,29 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ._private import REPLICATE
 
-# The attribute of each module that `convert` has taken. `_convert.Settings` describes it.
-SETTINGS = "_numbn"
+SETTINGS = "_numbn"  # the attribute of each module that `convert` has taken
+VERSION = 1  # of `Settings`, which pickles hold
 
 _replacements: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+
+
+class Settings(NamedTuple):
+    """What decides, with its class, which methods a module is given. It is stored as a tuple."""
+
+    version: int = VERSION
+    fuse: bool = False
+    is_frozen: bool = False
+    norms: tuple[str, ...] = ()  # below it, whose sites in its methods are fused
+
+
+def settings_of(module: nn.Module) -> Settings:
+    return Settings(*vars(module).get(SETTINGS, ()))
 
 
 def replace(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -> None:
@@ -75,7 +88,7 @@ def standing_for(original: FunctionType, name: str, new: Callable[..., Any]) -> 
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         attribute, type_of, expected, code, key, function = _numbn_parts
-        current = attribute(type_of(self), key)
+        current = attribute(type_of(self), key, expected)  # a scripted module's class has none
         is_same = current is expected and current.__code__ is code  # notebooks reload code in place
         return (function if is_same else current)(self, *args, **kwargs)
 

@@ -20,7 +20,7 @@ def run_pass(name: str, call: Call, *tensors: Maybe) -> Maybes:
         return getattr(_synchronized, name)(call, *tensors)
     is_plain = all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
     if is_plain and not _private.dispatch_mode_count():
-        return on_kernels(name, call, *tensors)
+        return _on_kernels(name, call, *tensors)
 
     options = call._replace(activation=call.activation or "")[:-1]
     results = iter(_run(name, list(tensors), *options))
@@ -32,7 +32,7 @@ def run_pass(name: str, call: Call, *tensors: Maybe) -> Maybes:
     return tuple(found[:2] if name == FORWARD else found)
 
 
-def on_kernels(name: str, call: Call, *tensors: Maybe) -> Maybes:
+def _on_kernels(name: str, call: Call, *tensors: Maybe) -> Maybes:
     """Run a pass. If a GPU's kernel for a gradient fails, PyTorch's arithmetic takes its place."""
     try:
         return getattr(_passes, name)(call, *tensors)
@@ -94,7 +94,7 @@ def _run(
         running = [None if each is None else each.clone() for each in tensors[_RUNNING]]
         tensors = [*tensors[: _RUNNING.start], *running, *tensors[_RUNNING.stop :]]
     found = zip(
-        (*on_kernels(name, call, *tensors), *running),
+        (*_on_kernels(name, call, *tensors), *running),
         _models(name, call, tuple(tensors)),
         strict=True,
     )

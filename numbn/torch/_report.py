@@ -12,7 +12,7 @@ from .._engine.checks import Activation, activation_as_given
 from . import _convert, _devices, _modules, _private
 from ._folding import is_norm
 from ._fusion import activations, calls, frozen, source
-from ._instances import is_current
+from ._instances import is_current, settings_of
 from ._recompute import pack
 
 _NO_SITE = "no activation directly follows it"
@@ -70,7 +70,7 @@ def report(model: nn.Module) -> Rows:
 
 def _sites(owner: nn.Module) -> Iterator[tuple[nn.Module, Any, bool]]:
     """Yield the norm, the steps and `has_residual` of each site in the methods that `owner` has."""
-    settings = _convert.settings_of(owner)
+    settings = settings_of(owner)
     if not settings.fuse:
         return
     if is_current(owner, "forward") and _convert.is_plain_sequential(type(owner)):
@@ -86,7 +86,7 @@ def _sites(owner: nn.Module) -> Iterator[tuple[nn.Module, Any, bool]]:
 
 
 def _row(name: str, norm: Any, sites: list[Any], is_compiled: bool) -> Row:
-    settings, is_library_frozen = _convert.settings_of(norm), _convert.is_library_frozen(norm)
+    settings, is_library_frozen = settings_of(norm), _convert.is_library_frozen(norm)
     row = Row(name, False, frozen=settings.is_frozen or is_library_frozen)
     if not (isinstance(norm, _private.BatchNorm) or is_library_frozen):
         return replace(row, reason="it is no subclass of PyTorch's batch norms")

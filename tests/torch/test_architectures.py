@@ -1,6 +1,7 @@
 """Models that nobody wrote for numbn convert, fuse, and compute what they did."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -154,3 +155,14 @@ def test_a_fused_model_is_the_same_model(name):
         assert activations[1] - activations[0] == fused
         assert events[0].count("numbn::Normalize") >= len(rows)
         assert "aten::batch_norm" not in events[0]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["torchvision densenet", "timm efficientnet"])
+def test_a_fused_model_can_still_be_scripted_traced_and_pickled(name):
+    stock, x = QUICK[name]().double().eval(), torch.randn(2, 3, 32, 32, dtype=torch.float64)
+    ours = nbt.convert(copy.deepcopy(stock), fuse=True)
+    twin = pickle.loads(pickle.dumps(ours))
+    assert nbt.report(twin) == nbt.report(ours)
+    for model in (torch.jit.script(ours), torch.fx.symbolic_trace(ours), twin):
+        assert_close(model(x), stock(x))

@@ -206,6 +206,23 @@ def test_a_batch_that_is_skipped_does_not_count_in_a_plain_average(kind):
     assert_close(norm.running_mean, batches[1:].mean((0, 1)), equal_nan=True)
 
 
+class Decorated(nn.BatchNorm1d):
+    @torch.enable_grad()
+    def forward(self, x):
+        return super().forward(x)
+
+
+class BelowDecorated(Decorated):
+    def forward(self, x):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Decorated, BelowDecorated])
+def test_a_forward_that_cannot_be_rewritten_is_not_passed_off_as_synchronized(kind):
+    with pytest.warns(UserWarning, match="not synchronized: its own forward is decorated"):
+        assert not nbt.report(nbt.convert(kind(3), sync=True))[0].converted
+
+
 def test_a_group_needs_sync():
     with pytest.raises(ValueError, match="without sync=True"):
         nbt.convert(nn.BatchNorm1d(3), process_group=object())

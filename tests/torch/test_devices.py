@@ -60,7 +60,8 @@ def test_pytorch_takes_over_from_a_kernel_that_fails(monkeypatch, failing, train
     ours, stock = (
         nn.Sequential(nn.BatchNorm1d(3), nn.SiLU()).double().train(training) for _ in range(2)
     )
-    nbt.convert(ours, fuse=True)
+    nn.init.normal_(stock[0].bias)
+    nbt.convert(ours, fuse=True).load_state_dict(stock.state_dict())
     with pytest.warns(UserWarning, match="it failed its check") as caught:
         found = three_passes(ours, x), torch.autograd.grad(ours(x).sum(), ours[0].bias)
     expected = three_passes(stock, x), torch.autograd.grad(stock(x).sum(), stock[0].bias)

@@ -133,3 +133,29 @@ def test_follows_pytorchs_threads_and_works_in_forked_workers():
     """,
         NUMBA_NUM_THREADS="3",
     )
+
+
+def test_recompute_under_fsdp():
+    """FSDP renames each block's class, and frees its parameters after its forward pass."""
+    run_python(
+        """
+        import copy, torch, torch.distributed as dist
+        from torch import nn
+        from torch.distributed.fsdp import fully_shard
+        import numbn.torch
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        block = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.SiLU())
+        stock, x = nn.Sequential(block, nn.Linear(3, 2)).double(), torch.randn(5, 3).double()
+        for training in (True, False):
+            ours = numbn.torch.convert(copy.deepcopy(stock.train(training)), fuse=True)
+            fully_shard(ours[0]), fully_shard(ours)
+            assert numbn.torch.report(ours)[0].activation == "silu"
+            with numbn.torch.recompute():
+                loss = ours(x).sin().sum()
+            loss.backward()
+            expected = torch.autograd.grad(stock(x).sin().sum(), list(stock.parameters()))
+            torch.testing.assert_close([p.grad.to_local() for p in ours.parameters()], expected)
+    """,
+        GLOO_SOCKET_IFNAME="lo",
+    )

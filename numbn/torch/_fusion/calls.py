@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from .. import _modules
 from .._calls import PLAIN
 from .._functional import NO_ACTIVATION, Activated
-from .._instances import SETTINGS, is_replaced
+from .._instances import SETTINGS, is_replaced, settings_of
 from .._modules import USUAL_FORWARDS, Norm
 from .._private import CHILDREN, calls_only_forward, is_direct
 from .._recompute import pack
@@ -117,7 +117,7 @@ def frozen_forward(self: Any, x: Any) -> Any:
     if is_dynamo_compiling() or not (is_direct(pack) and frozen.suits(self, x)):
         return type(self).forward(self, x)
     steps = OWN_STEPS if "act" in frozen.names_in(type(self).forward) else ()
-    activation, count = follow(steps if self.__dict__[SETTINGS][1] else (), self)
+    activation, count = follow(steps if settings_of(self).fuse else (), self)
     y = frozen.run(self, activation, True, x)
     for step in steps[count:]:
         y = getattr(self, step.callee)(y)

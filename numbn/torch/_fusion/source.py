@@ -180,9 +180,10 @@ class _Rewriter(ast.NodeTransformer):
             return
 
 
-def names_in(method: FunctionType) -> set[str]:
+def names_in(method: Any) -> set[str]:
     """Return the attributes and globals that `method` mentions. This needs no source."""
-    return {name for code in codes_in(method.__code__) for name in code.co_names}
+    codes = codes_in(method.__code__) if isinstance(method, FunctionType) else ()
+    return {name for code in codes for name in code.co_names}
 
 
 def _cached(function: Any) -> Any:
