@@ -97,10 +97,15 @@ def run(
     """Do what PyTorch's `forward` does, and then the activation."""
     norm._check_input_dim(input)
     parameters, buffers = norm.__dict__[PARAMETERS], norm.__dict__[BUFFERS]
-    try:  # `Module.__getattr__` would take as long as a small batch does
+    # `Module.__getattr__` takes as long as a small batch does. But tracers listen to it, and only
+    # it finds the tensors of a norm that is parametrized, pruned or a replica.
+    try:
         gamma, beta = parameters["weight"], parameters["bias"]
         state = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-    except KeyError:  # it is parametrized, pruned or a replica
+        is_found = type(input) is Tensor
+    except KeyError:
+        is_found = False
+    if not is_found:
         gamma, beta = norm.weight, norm.bias
         state = norm.running_mean, norm.running_var, norm.num_batches_tracked
     mean, var, training, momentum = _begin(
