@@ -1,86 +1,79 @@
-"""The host's time for a warm call on a GPU, under the tests' stand-in for the driver.
+"""The host's time for a warm training step on a GPU, under the tests' stand-in for the driver.
 
     python -m benchmarks.host [--source a-folder-with-another-numbn]
 
-It needs gcc and numba-cuda, and no card. A real driver adds a few microseconds to each launch, and
-far more to each of Numba's allocations. "Bare" is the same launches, with nothing around them.
+It needs gcc, numba-cuda and PyTorch, and no card: CPU tensors are passed off as a GPU's, and the
+timed launches execute nothing. A real driver adds a few microseconds to each launch.
 """
 
 import argparse
-import functools
-import os
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tests.engine.cuda.driver import stand_in
+from tests import emulated_gpu
 
 from .timing import race
 
-_SHAPE = 32, 64, 14, 14
+_SHAPE = 8, 64, 8, 8
 
 
-def _bare(call: Callable[[], Any]) -> Callable[[], None]:
-    """The launches of a call, straight through NVIDIA's bindings with nothing left to convert."""
-    from cuda.bindings import driver
-
-    launches = []
-
-    def keep(launch: Any) -> int:
-        each = launch.contents
-        kernel, stream = driver.CUfunction(each.kernel), driver.CUstream(each.stream)
-        launches.append((kernel, *each.grid, *each.block, each.shared, stream, 0, 0))
-        return 0
-
-    call()
-    with stand_in.watching("launch", keep):
-        call()
-
-    def replay() -> None:
-        for arguments in launches:
-            driver.cuLaunchKernel(*arguments)
-
-    return replay
-
-
-def _python_calls(call: Callable[[], Any]) -> int:
+def _counts(call: Callable[[], Any]) -> tuple[int, int]:
+    """The calls of Python and C functions, and the launches."""
     events: list[str] = []
     sys.setprofile(lambda _, event, __: events.append(event))
     call()
     sys.setprofile(None)
-    return events.count("call")
+    with emulated_gpu.driver.calls() as names:
+        call()
+    return events.count("call") + events.count("c_call"), names.count("cuLaunchKernel")
 
 
-def measure() -> None:
-    from numba import cuda
+def _steps() -> dict[str, Callable[[], Any]]:
+    import torch
+    from torch import nn
 
-    import numbn
-    from tests.engine.cuda.driver import pooled
+    import numbn.torch
 
-    pooled.install()
-    print(f"batch_norm_forward on {_SHAPE} in float32, from {Path(numbn.__file__).parent}\n")
-    print("| arrays | running statistics | call, µs | bare, µs | Python calls |")
-    print("|---|---|--:|--:|--:|")
-    for library, empty in [("pooled, as CuPy's", pooled.empty), ("Numba's", cuda.device_array)]:
-        x, (gamma, beta, mean, var) = empty(_SHAPE, "f4"), [empty((64,), "f4") for _ in range(4)]
-        for updates, running in [("no", {}), ("yes", {"running_mean": mean, "running_var": var})]:
-            call = functools.partial(numbn.batch_norm_forward, x, gamma, beta, **running)
-            times = [f"{1e6 * t:.1f}" for t in race({"call": call, "bare": _bare(call)}).values()]
-            print(f"| {library}", updates, *times, f"{_python_calls(call)} |", sep=" | ")
+    x, gy = torch.randn(_SHAPE, requires_grad=True), torch.randn(_SHAPE)
+
+    def step_of(model: nn.Module) -> Callable[[], Any]:
+        leaves = [x, *model.parameters()]
+        return lambda: torch.autograd.grad(model(x), leaves, gy)
+
+    def on_arrays() -> None:
+        stats = numbn.batch_norm_forward(x)[1]
+        numbn.batch_norm_backward(gy, x, None, stats)
+
+    plain = numbn.torch.convert(nn.Sequential(nn.BatchNorm2d(_SHAPE[1])))
+    fused = numbn.torch.convert(nn.Sequential(nn.BatchNorm2d(_SHAPE[1]), nn.ReLU()), fuse=True)
+    return {"converted": step_of(plain), "fused with ReLU": step_of(fused), "functions": on_arrays}
 
 
-def main() -> int:
-    root = Path(__file__).parents[1]
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--source", type=Path, default=root, help="the folder that holds numbn")
-    # This clone's benchmark comes first, and then the other folder's numbn.
-    code = "import sys, benchmarks.host as h; sys.path.insert(0, sys.argv[1]); h.measure()"
-    command = [sys.executable, "-c", code, os.fspath(parser.parse_args().source.resolve())]
-    with stand_in.environment() as environment:
-        return subprocess.run(command, cwd=root, env=environment).returncode
+    parser.add_argument("--source", type=Path, help="the folder that holds numbn")
+    if source := parser.parse_args().source:
+        sys.path.insert(0, str(source.resolve()))
+    emulated_gpu.install(90)
+
+    import numbn._engine
+    from tests.emulated_gpu.torch import tensors_on_the_gpu
+
+    steps = _steps()
+    if support := sys.modules.get("numbn._engine.gpu_support"):
+        support.SMALLEST_WORTHWHILE = 0
+        with tensors_on_the_gpu():  # the check at a kernel's first use needs it to be executed
+            for step in steps.values():
+                step()
+
+    print(f"Forward and backward on {_SHAPE} in float32, from {Path(numbn.__file__).parent}\n")
+    print("| norm | µs | function calls | launches |\n|---|--:|--:|--:|")
+    with tensors_on_the_gpu(is_executed=False), emulated_gpu.driver.watching("launch", None):
+        for name, seconds in race(steps).items():
+            print(f"| {name}", f"{1e6 * seconds:.0f}", *_counts(steps[name]), sep=" | ", end=" |\n")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -79,13 +79,15 @@ On a GPU
   thread keeps its workspace.
 - Managed arrays and their slices count as Numba's. After `cuda.close()` new arrays work, and old
   ones are refused.
+- A kernel's first use on a device checks it against the CPU, which waits for the device, and so
+  cannot be inside a graph capture. If it fails, the call raises `RuntimeError` and writes nothing.
 - An array that is not dense in the order of the work costs one more launch, to copy it.
-- The bounds above hold, with one exception, since threads sum narrower types in float32. `Stats`
+- The bounds above hold, with one exception, since blocks sum narrower types in float32. `Stats`
   and `Moments` then hold about float32's digits of the variance. A per-channel gradient is a sum of
   m terms, and its error is under 2e-6 of the largest such gradient or of √m times a typical term,
   whichever is more. The second decides only where the sums of all channels cancel.
-- Equal arrays with the same strides and alignment give the same bits, since there are no atomics
-  and the grid does not depend on the card. They are not the CPU's bits.
+- Equal arrays with the same strides and alignment give the same bits, since the order of each sum
+  is fixed, and the grid does not depend on the card. They are not the CPU's bits.
 """
 
 import importlib

@@ -21,6 +21,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def _small_tensors_reach_the_gpu_kernels(request, monkeypatch):
+    """A layer would leave them to PyTorch, and a test on a card would then test nothing."""
+    if "cuda" in request.node.name.partition("[")[2]:
+        monkeypatch.setattr("numbn._engine.gpu_support.SMALLEST_WORTHWHILE", 0)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

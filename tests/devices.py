@@ -1,24 +1,23 @@
 """The devices that the engine's behavioural tests run on.
 
-With NUMBA_ENABLE_CUDASIM=1 that is the simulator alone. Otherwise it is the CPU, and on a machine
-with a GPU each array library that is installed.
+Under `python -m tests.emulated_gpu` that is the emulated GPU alone. Otherwise it is the CPU, and on
+a machine with a GPU each array library that is installed.
 """
 
 import importlib.util
 import os
 import shutil
-import threading
-import time
 
 import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from . import emulated_gpu
+
 
 class Cpu:
     name = "cpu"
     layer_device = "cpu"
-    simulated = False
 
     def put(self, array):
         """An array on the device with the values and strides of a NumPy one."""
@@ -35,35 +34,13 @@ def memory_of(array):
     """
     low, high = byte_bounds(array) if array.size else (0, 0)
     offset = array.ctypes.data - low + low % 16 if array.size else 0
-    memory = np.zeros(high - low + 16, np.uint8)
+    memory = np.zeros(max(high - low + low % 16, 1), np.uint8)  # with no room to overrun into
     np.ndarray(array.shape, array.dtype, memory, offset, array.strides)[...] = array
     return memory, offset
 
 
-class Simulator:
-    name = "simulator"
-    layer_device = "cuda"
-    simulated = True
-
-    def __init__(self):
-        from numba.cuda.simulator.kernel import BlockThread
-
-        # The simulator spins on this while it waits, and so keeps the GIL from its own threads.
-        BlockThread.is_alive = lambda thread: time.sleep(0) or threading.Thread.is_alive(thread)
-
-    def put(self, array):
-        from numba import cuda
-
-        array = np.asarray(array)
-        return cuda.device_array(array.shape, array.dtype, *memory_of(array), array.strides)
-
-    def get(self, array):
-        return array.copy_to_host()
-
-
 class Gpu:
     layer_device = "cuda"
-    simulated = False
 
 
 class NumbaGpu(Gpu):
@@ -141,7 +118,8 @@ def _gpus():
     return found
 
 
-SIMULATING = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
-STANDING_IN = os.environ.get("NUMBN_STAND_IN") == "1"  # see engine/cuda/driver
-GPUS = [] if SIMULATING or STANDING_IN else _gpus()
-DEVICES = [Simulator()] if SIMULATING else [Cpu(), *GPUS]
+EMULATING = emulated_gpu.VARIABLE in os.environ
+if EMULATING:  # this may be a process that the emulator's has started
+    emulated_gpu.install(int(os.environ[emulated_gpu.VARIABLE]))
+GPUS = [NumbaGpu()] if EMULATING else _gpus()
+DEVICES = GPUS if EMULATING else [Cpu(), *GPUS]

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import numbn
 
-from ..devices import SIMULATING, Cpu
+from ..devices import Cpu
 from .fused import ACTIVATIONS, FULL_SIZE, assert_fused_right, fused_case, poison, run_fused
 from .support import BFLOAT16, assert_close
-from .test_operations import SIMULATED_SEARCH, arrangements, scattered
+from .test_operations import arrangements, scattered
 
 LAYOUTS = pytest.mark.parametrize("shape", [(3, 3, 37), (40, 5)], ids=["planar", "interleaved"])
 
@@ -45,8 +45,8 @@ def test_a_gamma_of_zero(device, rng, activation):
 
 
 def test_any_shape_axes_strides_and_mask(device):
-    @(SIMULATED_SEARCH if SIMULATING else settings(max_examples=150))
-    @given(arrangements(300 if SIMULATING else 20_000), st.data())
+    @settings(max_examples=150)
+    @given(arrangements(20_000), st.data())
     def check(arrangement, data):
         (shape, axes), rng = arrangement, np.random.default_rng(0)
         case = fused_case(rng, shape, axes, np.float64, mask=False)
@@ -73,8 +73,6 @@ def test_any_shape_axes_strides_and_mask(device):
 )  # fmt: skip
 def test_masked_work_that_is_cut_into_tiles(device, rng, shape):
     """The first half is padding, so whole chunks are empty."""
-    if device.simulated:
-        pytest.skip("too large to simulate")
     case = fused_case(rng, shape, dtype=np.float64, offset=1e9)
     case["mask"].reshape(-1)[: case["mask"].size // 2] = False
     poison(case)

@@ -20,7 +20,7 @@ ORDERS = pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["pl
 
 
 def images(device, rng, order, **options):
-    case = random_case(rng, (4, 4, 12, 12) if device.simulated else (32, 4, 56, 56), **options)
+    case = random_case(rng, (32, 4, 56, 56), **options)
     return {name: in_order(a, order) if a.ndim == 4 else a for name, a in case.items()}
 
 
@@ -76,7 +76,7 @@ def test_tiny_and_huge_variances(device, rng, scale):
 
 
 def test_a_long_batch_with_a_large_mean_is_standardized(device, rng):
-    x = (1000 + rng.standard_normal((2**11 if device.simulated else 2**20, 2))).astype(np.float32)
+    x = (1000 + rng.standard_normal((2**20, 2))).astype(np.float32)
     y = normalize(device, x, eps=0).astype(np.float64)
     np.testing.assert_allclose([y.mean(0), y.std(0)], [[0, 0], [1, 1]], atol=1e-6)
 
@@ -87,7 +87,7 @@ def test_a_constant_channel_gives_zero(device, eps):
 
 
 def test_float16_sums_do_not_overflow(device, rng):
-    x = (10 * rng.standard_normal((2048 if device.simulated else 65_536, 2))).astype(np.float16)
+    x = (10 * rng.standard_normal((65_536, 2))).astype(np.float16)
     np.testing.assert_allclose(normalize(device, x).astype(np.float64).std(0), 1, atol=1e-4)
 
 
@@ -172,7 +172,7 @@ def test_running_statistics_stay_where_a_new_value_would_not_fit(device, rng, sc
 )
 @pytest.mark.parametrize("shape", [(24,), (2, 36)], ids=["interleaved", "planar"])
 def test_at_any_scale_a_channel_is_right_or_nan(device, rng, dtype, powers, widest, shape):
-    powers = np.array(powers[:: 4 if device.simulated else 1])
+    powers = np.array(powers)
     base = np.float32(rng.standard_normal(shape)).astype(np.float64)
     x = np.moveaxis(np.multiply.outer(10.0**powers, base), 0, 1).astype(dtype, order="C")
     y = np.moveaxis(normalize(device, x, eps=0), 1, 0)

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import Phase, assume, given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import numbn
 
-from ..devices import SIMULATING
 from .support import (
     DATA,
     FLOATS,
@@ -19,9 +18,6 @@ from .support import (
     random_case,
     run_all,
 )
-
-# Shrinking a failure would take the simulator minutes.
-SIMULATED_SEARCH = settings(max_examples=8, phases=[Phase.generate])
 
 
 @pytest.mark.filterwarnings("ignore:x has one value per channel")
@@ -66,8 +62,8 @@ def scattered(data, array):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_any_shape_axes_strides_and_types(device, dtype):
-    @(SIMULATED_SEARCH if SIMULATING else settings(max_examples=60))
-    @given(arrangements(400 if SIMULATING else 20_000), st.sampled_from(FLOATS), st.data())
+    @settings(max_examples=60)
+    @given(arrangements(20_000), st.sampled_from(FLOATS), st.data())
     def check(arrangement, parameters, data):
         shape, axes = arrangement
         case = random_case(np.random.default_rng(0), shape, axes, dtype, 3.0, parameters)
@@ -94,8 +90,6 @@ def test_any_shape_axes_strides_and_types(device, dtype):
     ids=str,
 )
 def test_work_that_is_cut_into_tiles(device, rng, shape, dtype):
-    if device.simulated:
-        pytest.skip("too large to simulate")
     assert_all_right(device, random_case(rng, shape, dtype=dtype, offset=100.0))
 
 

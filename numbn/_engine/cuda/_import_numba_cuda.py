@@ -7,6 +7,8 @@ import numpy as np
 from ..._common import require
 
 require("numba_cuda", extra="cuda", purpose="working on a GPU")
+if importlib.import_module("numba.cuda").config.ENABLE_CUDASIM:
+    raise ImportError("numbn's kernels cannot run in Numba's simulator: unset NUMBA_ENABLE_CUDASIM")
 
 # numba-cuda overloads np.row_stack, which NumPy 2.5 dropped. The name is lent for that import only.
 if not hasattr(np, "row_stack"):

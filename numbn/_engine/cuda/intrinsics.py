@@ -1,4 +1,4 @@
-"""The kernels' primitives, as LLVM. `simulated` says in Python what each one computes.
+"""The kernels' primitives, as LLVM and inline PTX. No other module writes either.
 
 Values live in nested tuples, whose lengths are known when compiling, so every loop over one is
 unrolled and every member is a register.
@@ -12,16 +12,19 @@ from numba import cuda
 from numba.cuda import types
 from numba.cuda.cudaimpl import lower_constant
 from numba.cuda.extending import core_models, intrinsic, register_model, typeof_impl
+from numba.extending import register_jitable
 
 from ..maths import Routine
 from ..symbols import evaluate
 from .signatures import STORAGE, several
 
-WARP = 32
+# A part of a kernel. It is always inlined, and cannot raise.
+device_function = register_jitable(forceinline=True, error_model="numpy")
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 _REGISTER = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+_SHARED = 3  # NVVM's address space
 
 
 def _ptx(
@@ -73,6 +76,7 @@ lower_constant(_RoutineType)(lambda context, *_: context.get_dummy_value())
 
 @intrinsic
 def run(_: Any, routine: Any, *groups: Any) -> Any:
+    """A routine's results, in the widest precision of its arguments."""
     is_single = {each for group in groups for each in group} == {types.float32}
     number = types.float32 if is_single else types.float64
     result = several(number, len(routine.routine.gives))
@@ -96,6 +100,7 @@ def run(_: Any, routine: Any, *groups: Any) -> Any:
 
 @intrinsic
 def each(typing: Any, function: Any, common: Any, *sequences: Any) -> Any:
+    """`map` over tuples, with some leading arguments in `common`."""
     rows = [(*common, *row) for row in zip(*sequences, strict=True)]
     calls = [
         typing.resolve_function_type(function, tuple(map(types.unliteral, row)), {}) for row in rows
@@ -150,6 +155,8 @@ def minus(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def total(_: Any, values: Any) -> Any:
+    """The pairwise sum of a tuple's members, which may be tuples themselves."""
+
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         def pairwise(members: list[Any]) -> Any:
             if not (half := len(members) // 2):
@@ -247,6 +254,8 @@ def _working(storage: Any) -> Any:
 
 @intrinsic
 def load(_: Any, pointers: Any, indexes: Any, lanes: Any) -> Any:
+    """values[index][lane][pointer], in working precision. Zeros stand for what a null pointer or a
+    negative index would read."""
     storage = pointers.dtype.dtype
     result = several(several(several(_working(storage), len(pointers)), len(lanes)), len(indexes))
 
@@ -268,6 +277,7 @@ def load(_: Any, pointers: Any, indexes: Any, lanes: Any) -> Any:
 
 @intrinsic
 def store(_: Any, pointers: Any, index: Any, pack: Any) -> Any:
+    """Write pack[lane][pointer], except at a null pointer or a negative index."""
     storage = pointers.dtype.dtype
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
@@ -283,6 +293,8 @@ def store(_: Any, pointers: Any, index: Any, pack: Any) -> Any:
 
 @intrinsic
 def flag(_: Any, flags: Any, index: Any) -> Any:
+    """Whether that byte is set. At a negative index none is."""
+
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         access = _Access(types.uint8, 1)
         text = access.guarded("mov.b32 $0, 0;", f"ld.global.u8 $0, {access.address}")
@@ -294,6 +306,7 @@ def flag(_: Any, flags: Any, index: Any) -> Any:
 
 @intrinsic
 def views(_: Any, pointer: Any) -> Any:
+    """The same address, as a pointer to each type of STORAGE."""
     result = types.Tuple([types.CPointer(storage) for storage in STORAGE.values()])
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
@@ -303,19 +316,90 @@ def views(_: Any, pointer: Any) -> Any:
     return result(pointer), generate
 
 
+# Shared memory holds tables of rows. A table begins at the byte `start`.
+
+
+def _cells(builder: Any, start: Any, row: Any, kind: Any) -> list[Any]:
+    """Pointers to the members of a row, whose LLVM type is `kind`."""
+    if (memory := builder.module.globals.get("numbn_shared")) is None:
+        bytes_ = ir.ArrayType(ir.IntType(8), 0)
+        memory = ir.GlobalVariable(builder.module, bytes_, "numbn_shared", _SHARED)
+        memory.linkage, memory.align = "external", 16
+    table = builder.gep(memory, [_I32(0), builder.trunc(start, _I32)])
+    table = builder.bitcast(table, kind.element.as_pointer(_SHARED))
+    first = builder.mul(builder.trunc(row, _I32), _I32(kind.count))
+    return [builder.gep(table, [builder.add(first, _I32(at))]) for at in range(kind.count)]
+
+
+@intrinsic
+def put_shared(_: Any, start: Any, row: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        cells = _cells(builder, *arguments[:2], arguments[2].type)
+        for cell, value in zip(cells, _members(builder, arguments[2]), strict=True):
+            builder.store(value, cell)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, values), generate
+
+
+@intrinsic
+def get_shared(_: Any, start: Any, row: Any, like: Any) -> Any:
+    """A row that has the length and the type of the tuple `like`."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        cells = _cells(builder, *arguments[:2], arguments[2].type)
+        return context.make_tuple(builder, like, [builder.load(cell) for cell in cells])
+
+    return like(types.int64, types.int64, like), generate
+
+
+# Counters, which all the blocks of a grid share
+
+
+@intrinsic
+def increment(_: Any, counters: Any, index: Any) -> Any:
+    """Add 1 atomically, and return the count before that."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        address = builder.ptrtoint(builder.gep(arguments[0], arguments[1:]), _I64)
+        return _ptx(builder, "atom.global.add.u32 $0, [$1], 1;", [_I32], [address])[0]
+
+    return types.int32(counters, types.int64), generate
+
+
+@intrinsic
+def poll(_: Any, counters: Any, index: Any) -> Any:
+    """The count as it is now, and not as a cache has it."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        address = builder.ptrtoint(builder.gep(arguments[0], arguments[1:]), _I64)
+        return _ptx(builder, "ld.volatile.global.u32 $0, [$1];", [_I32], [address])[0]
+
+    return types.int32(counters, types.int64), generate
+
+
+@cuda.jit(device=True, inline="always")
+def fence() -> None:
+    cuda.threadfence()
+
+
 # Threads
 
 
 @intrinsic
 def shuffle_down(_: Any, values: Any, distance: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    """The values of the thread `distance` further along the warp, or past its end one's own."""
+    text = "shfl.sync.down.b32 $0, $1, $2, 31, 0xffffffff;"
+    if values.dtype == types.float64:
         text = (
             "{ .reg .b32 low, high; mov.b64 {low, high}, $1; "
             "shfl.sync.down.b32 low, low, $2, 31, 0xffffffff; "
             "shfl.sync.down.b32 high, high, $2, 31, 0xffffffff; mov.b64 $0, {low, high}; }"
         )
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         moved = [
-            _ptx(builder, text, [_F64], [value, arguments[1]])[0]
+            _ptx(builder, text, [value.type], [value, arguments[1]])[0]
             for value in _members(builder, arguments[0])
         ]
         return context.make_tuple(builder, values, moved)
@@ -324,8 +408,9 @@ def shuffle_down(_: Any, values: Any, distance: Any) -> Any:
 
 
 @cuda.jit(device=True, inline="always")
-def shared_memory() -> Any:
-    return cuda.shared.array(0, types.float64)
+def any_in_block(condition: bool) -> bool:
+    """Whether it holds for some thread. This is also a barrier."""
+    return cuda.syncthreads_or(types.int32(condition)) != 0
 
 
 @cuda.jit(device=True, inline="always")

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .primitives import device_function, gpu
+from . import intrinsics as gpu
+from .intrinsics import device_function
 from .signatures import Pointer
 from .tiling import Tiling
 from .walking import Walk, index_at
@@ -47,11 +48,6 @@ def counts(mask: Mask, step: int, lane: int) -> bool:
 
 
 @device_function
-def never(lane: int) -> bool:
-    return lane < 0
-
-
-@device_function
 def _flag(flags: Pointer, index: int, start: int, offset: int) -> bool:
     return gpu.flag(flags, start + offset if index >= 0 else -1)
 
@@ -80,7 +76,8 @@ def _element(tiling: Tiling, walk: Walk, step: int, lane: int) -> int:
 
 @device_function
 def _any_samples(mask: Mask, tiling: Tiling, walk: Walk, lanes: int, slot: int) -> tuple[int, ...]:
-    steps = walk.steps - walk.steps, walk.steps >> 1, walk.steps - 1
+    """Not the very first and last, which are often the unusual borders of an image."""
+    steps = walk.steps >> 3, walk.steps >> 1, walk.steps - 1 - (walk.steps >> 3)
     return gpu.each(_element, (tiling, walk), steps, (slot, slot, slot))
 
 

@@ -1,33 +1,70 @@
 """The first launch: each block's sums for each of its channels.
 
-Most cards are slow at float64, so the loop sums in working precision, and keeps its digits thus:
+A consumer card is 64 times slower in float64 than in float32. So a block adds in the working
+precision, and only one thread for each of its places uses float64. The digits are kept thus:
 
-- A thread takes few steps, and adds them pairwise.
-- It measures every value from an *origin* of its own: the median of three of its values. So a
-  large mean is gone before any product, and one outlier does not become the origin.
+- A thread takes few steps, and the threads' sums are added pairwise.
+- Every value is measured from an *origin* that the block shares: the mean, over its threads, of the
+  median of three of their values. So a large mean is gone before any product, and outliers do not
+  move the origin.
 - The terms are at most quadratic, so Σterms(v) − n·terms(⟨v⟩) is the same from any origin. That
-  identity turns the thread's sums into the ones wanted, in float64, after the loop.
+  identity turns the block's sums into the ones wanted, in float64.
+- A block whose products leave float32's range adds its values again in float64.
+
+Shared memory holds three tables: each place's gauges, its origin, and the rows that are merged.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..maths import Real, Reals, Routine, Stage
-from . import masking, merging
+from . import intrinsics as gpu
+from . import masking, merging, tickets
+from .intrinsics import device_function
 from .masking import Mask
-from .primitives import device_function, gpu
-from .signatures import WORD, Pointer, Pointers, Source, Variant, pointer, several
-from .tables import member, put_row, read_parameter, to_float32, to_float64
-from .tiling import Tiling
-from .walking import Walk, advance, channel_of, index_at, start, walk_of
+from .signatures import (
+    COUNTERS,
+    Pointer,
+    Pointers,
+    Source,
+    Variant,
+    pointer,
+    working,
+    zeros,
+)
+from .tables import (
+    Given,
+    given_type,
+    member,
+    put_row,
+    rows_of_slots,
+    solve_places,
+    to_float32,
+    to_float64,
+)
+from .tiling import WARP, Layout, Tiling
+from .walking import (
+    Cursor,
+    Pace,
+    Walk,
+    advance,
+    advance_twice,
+    first_column,
+    specialized,
+    start,
+    walk_of,
+)
 
 _ZERO, _ONE = np.float32(0.0), np.float32(1.0)  # a literal would be float64, and would spread
-_TINY = 2.0**-55  # products of smaller numbers lose digits in float32
+_INFINITY = np.float32(math.inf)
+_ROUNDER = np.float32(2.0**17)  # beside so many spreads, the last place is 1/64 to 1/128 of one
+_TINY = np.float32(2.0**-55)  # products of smaller numbers lose digits in float32
+_HUGE = np.float32(2.0**118)  # the sum of a block's larger numbers might overflow
 
-# The sums of the deviations from the origin, of their terms, and of their magnitudes; the count.
+# The count, and the sums of the deviations from the origin, of their terms and of their magnitudes.
 Totals = tuple[Reals, Reals, Reals, Reals]
 
 
@@ -49,15 +86,46 @@ def _value_at(reader: Reader, gauges: Reals, index: int) -> Reals:
     return _prepared(reader, gpu.load(reader.inputs, (index,), (0,))[0][0], gauges)
 
 
-@device_function
-def _median(first: Real, second: Real, third: Real) -> Real:
-    return max(min(first, second), min(max(first, second), third))
+# The origin
 
 
 @device_function
-def _origin(reader: Reader, gauges: Reals, samples: tuple[int, int, int]) -> Reals:
-    first, second, third = gpu.each(_value_at, (reader, gauges), samples)
-    return gpu.each(_median, (), first, second, third)
+def _median(exists: bool, first: Real, second: Real, third: Real) -> Real:
+    return max(min(first, second), min(max(first, second), third)) if exists else _ZERO
+
+
+@device_function
+def _distance(exists: bool, first: Real, second: Real) -> Real:
+    return abs(first - second) if exists else _ZERO
+
+
+@device_function
+def _sample(reader: Reader, zero: Real, gauges: Reals, indexes: tuple[int, int, int]) -> Reals:
+    """A weight, which is 0 if the slot has no values, then the medians, and then the spreads."""
+    exists = indexes[0] >= 0
+    first, second, third = gpu.each(_value_at, (reader, gauges), indexes)
+    weight = _ONE if exists else zero
+    medians = gpu.each(_median, (exists,), first, second, third)
+    return weight, *(medians + gpu.each(_distance, (exists,), first, third))
+
+
+@device_function
+def _coarse(mean: Real, spread: Real) -> Real:
+    """The mean, rounded to about a hundredth of the spread. Subtracting a number with finer bits
+    would round all values the same way, and in a long sum those errors would add up."""
+    rounder = spread * _ROUNDER
+    rounded = (mean + rounder) - rounder
+    if abs(rounded) < _INFINITY:
+        return rounded
+    return mean if abs(mean) < _INFINITY else _ZERO
+
+
+@device_function
+def _as_it_is(mean: Real, spread: Real) -> Real:
+    return mean
+
+
+# The sums
 
 
 @device_function
@@ -71,24 +139,48 @@ def _magnitude(value: Real) -> Real:
 
 
 @device_function
-def _lane_totals(
-    reader: Reader, terms: Routine, counts: bool, inputs: Reals, gauges: Reals, origin: Reals
-) -> Totals:
-    deviations = gpu.each(_deviation, (counts,), _prepared(reader, inputs, gauges), origin)
-    found, magnitudes = gpu.run(terms, (*deviations, _ZERO)), gpu.each(_magnitude, (), deviations)
-    return deviations, found, magnitudes, (_ONE if counts else _ZERO,)
+def _totals_of(terms: Routine, zero: Real, counts: bool, values: Reals, origin: Reals) -> Totals:
+    deviations = gpu.each(_deviation, (counts,), values, origin)
+    found, magnitudes = gpu.run(terms, (*deviations, zero)), gpu.each(_magnitude, (), deviations)
+    return (_ONE if counts else zero,), deviations, found, magnitudes
 
 
 @device_function
 def _pack_totals(
     reader: Reader,
     terms: Routine,
+    zero: Real,
     gauges: tuple[Reals, ...],
     origins: tuple[Reals, ...],
     valid: tuple[bool, ...],
     pack: tuple[Reals, ...],
 ) -> tuple[Totals, ...]:
-    return gpu.each(_lane_totals, (reader, terms), valid, pack, gauges, origins)
+    values = gpu.each(_prepared, (reader,), pack, gauges)
+    return gpu.each(_totals_of, (terms, zero), valid, values, origins)
+
+
+@device_function
+def _with_count(count: Real, totals: Totals) -> Totals:
+    """Where the count is known, the loop needs no registers for it."""
+    return (count,), totals[1], totals[2], totals[3]
+
+
+@device_function
+def _row(totals: Totals) -> Reals:
+    """What the block adds up."""
+    return totals[0] + totals[1] + totals[2]
+
+
+@device_function
+def _is_tiny(magnitudes: Real) -> Real:
+    return _ONE if _ZERO < magnitudes < _TINY else _ZERO
+
+
+@device_function
+def _left_float32_range(totals: Totals) -> Real:
+    """More than 0 if it has."""
+    fits = gpu.total(gpu.each(_magnitude, (), totals[1] + totals[2])) < _HUGE
+    return gpu.total(gpu.each(_is_tiny, (), totals[3])) if fits else _ONE
 
 
 @device_function
@@ -97,123 +189,179 @@ def _widened(values: Reals) -> Reals:
 
 
 @device_function
+def _sum_slowly(
+    reader: Reader,
+    terms: Routine,
+    gauges: Reals,
+    origin: Reals,
+    tiling: Tiling,
+    walk: Walk,
+    mask: Mask,
+    lanes: range,
+) -> Reals:
+    """A slot's row, an element at a time in float64. The loops of this rare path use `while`,
+    since the compiler would unroll a `for`, and the registers of that would slow every call."""
+    row = _row(_totals_of(terms, 0.0, False, origin, origin))
+    pace, cursor = start(tiling, walk)
+    while cursor.step < walk.steps:
+        step = cursor.step
+        index, cursor = advance(pace, cursor)
+        for lane in lanes:
+            if masking.counts(mask, step, lane):
+                values = _widened(_value_at(reader, gauges, index + lane))
+                row = gpu.plus(row, _row(_totals_of(terms, 0.0, True, values, origin)))
+    return row
+
+
+@device_function
 def _scaled(factor: Real, value: Real) -> Real:
     return factor * value
 
 
 @device_function
-def _about_pivot(terms: Routine, count: Real, origin: Reals, totals: Totals, pivot: Real) -> Reals:
-    """Σterms(values, pivot), in float64."""
-    origin = _widened(origin)
-    centre = gpu.each(_scaled, (1.0 / max(count, 1.0),), totals[0])
+def _about_pivot(
+    terms: Routine, count: Real, deviations: Reals, sums: Reals, origin: Reals, pivot: Real
+) -> Reals:
+    """The count and Σterms(values, pivot), from the sums about the origin."""
+    centre = gpu.each(_scaled, (1.0 / max(count, 1.0),), deviations)
     # x meets its pivot before its mean deviation, which a large origin would swallow.
     means = centre[:1] + gpu.plus(origin, centre)[1:]
     change = gpu.minus(gpu.run(terms, (*means, pivot - origin[0])), gpu.run(terms, (*centre, 0.0)))
-    return gpu.plus(totals[1], gpu.each(_scaled, (count,), change))
+    return count, *gpu.plus(sums, gpu.each(_scaled, (count,), change))
 
 
 @device_function
-def _is_tiny(magnitudes: Real) -> Real:
-    return 1.0 if 0.0 < magnitudes < _TINY else 0.0
+def _with_own_pivot(count: Real, pivot: Real, sums: Reals) -> Reals:
+    return count, pivot, *sums
 
 
-@device_function
-def _left_float32_range(totals: Totals) -> bool:
-    is_finite = abs(gpu.total(totals[1])) < math.inf
-    return not is_finite or gpu.total(gpu.each(_is_tiny, (), totals[2])) > 0.0
+class Block(NamedTuple):
+    """What every part of the kernel needs."""
+
+    tiling: Tiling
+    walk: Walk
+    mask: Mask
+    reader: Reader
+    places: int
+    warps: int
+    first_place: int  # of this thread's slots
+    at_origins: int  # the byte at which that table begins
+    at_rows: int
 
 
-@device_function
-def _sum_slowly(
-    reader: Reader,
-    terms: Routine,
-    gauges: Reals,
-    tiling: Tiling,
-    walk: Walk,
-    mask: Mask,
-    lanes: tuple[int, int],
-    pivot: Real,
-) -> Reals:
-    """A slot's sums again, an element at a time in float64, for data beyond about 1e±17."""
-    sums = gpu.run(terms, (*gpu.each(_deviation, (False, 0.0), _value_at(reader, gauges, -1)), 0.0))
-    for step in range(walk.steps):
-        index = index_at(tiling, walk, step)
-        for lane in range(lanes[0], lanes[1]):
-            if masking.counts(mask, step, lane):
-                values = _widened(_value_at(reader, gauges, index + lane))
-                sums = gpu.plus(sums, gpu.run(terms, (*values, pivot)))
-    return sums
-
-
-@device_function
-def _keep_partials(
-    merge: Routine, fields: tuple[int, ...], tiling: Tiling, walk: Walk, slots: int, table: Pointer
-) -> None:
-    thread, threads = gpu.thread_in_block()
-    first_column = walk.column - (thread & (tiling.across - 1))
-    first_row = (walk.chunk * tiling.columns + first_column) * slots
-    for place in range(thread, min(tiling.across, tiling.columns - first_column) * slots, threads):
-        sums = merging.collect(merge, fields, tiling.across * slots, place)
-        put_row(table, fields, first_row + place, sums)
-
-
-class Given(NamedTuple):
-    """What the gauges of a channel are found from."""
-
-    arrays: Pointers
-    positions: tuple[int, ...]
-    kinds: int
-    settings: Reals
-
-
-@device_function
-def _gauges(gauge: Routine, narrow: Real, given: Given, channel: int) -> Reals:
-    values = gpu.each(read_parameter, (given.kinds, channel), given.arrays, given.positions)
-    return gpu.each(narrow, (), gpu.run(gauge, (), values, given.settings))
-
-
-@device_function
-def _no_gauges(gauge: None, narrow: Real, given: Given, channel: int) -> Reals:
-    """The pivot is still to be found."""
-    return (narrow(0.0),)
+def shared_bytes(prepare: Stage, terms: Routine, layout: Layout) -> int:
+    values = len(prepare.routine.gives) - 1
+    merged = layout.threads // WARP * (1 + values + max(len(terms.gives), values))
+    return 8 * layout.places * (len(prepare.own) + values + merged)
 
 
 @functools.cache
-def source(
-    gauge: Stage | None, prepare: Stage, terms: Routine, merge: Routine, variant: Variant
-) -> Source:
+def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant) -> Source:
+    """Without a `gauge` the mean is still to be found, and a block's origin is its pivot."""
     _, element, is_planar, width, is_masked = variant
     lanes, slots, slot_of_lane = variant.positions()
-    fields, per_slot = tuple(range(len(merge.gives))), width // len(slots)
+    per_slot, precision = width // len(slots), working(element)
+    preparing, gauging = prepare.routine, gauge.routine if gauge else None
+    finds_mean, is_narrow = gauge is None, precision == "float32"
     positions = tuple(range(len(gauge.own) if gauge else 0))
-    finds_mean, own_pivot = gauge is None, () if gauge else (0,)
-    gauging, gauges_of = (gauge.routine, _gauges) if gauge else (None, _no_gauges)
-    preparing, is_narrow = prepare.routine, element != "float64"
-    narrow = to_float32 if is_narrow else to_float64
+    narrow, origin_of = (to_float32, _coarse) if is_narrow else (to_float64, _as_it_is)
     samples_of, valid_in = masking.ways(is_masked)
+    fetches_ahead = variant.inputs == 1  # so that a thread has four loads in flight
+    is_light = is_narrow and not is_masked and variant.inputs <= 2 and len(prepare.own) == 1
+
+    values = len(preparing.gives) - 1
+    first_term, row_length = 1 + values, 1 + values + len(terms.gives)
+    average, add = merging.averaging(1 + 2 * values), merging.adding(row_length)
+    no_gauges, no_values = zeros(precision, len(prepare.own)), zeros(precision, values)
+    no_row, no_wide_row, zero = zeros(precision, row_length), (0.0,) * row_length, no_values[0]
+    fields = tuple(range(1 + finds_mean + len(terms.gives)))
 
     @device_function
-    def share_slot(
-        reader: Reader,
-        tiling: Tiling,
-        walk: Walk,
-        mask: Mask,
-        slot: int,
-        gauges: Reals,
-        origin: Reals,
-        totals: Totals,
-        excess: Totals,
-    ) -> None:
-        wide = gpu.minus(gpu.each(_widened, (), totals), gpu.each(_widened, (), excess))
-        count = wide[3][0] if is_masked else np.float64(walk.steps * per_slot)
-        pivot = np.float64(origin[0] if finds_mean else gauges[0])
-        sums = _about_pivot(terms, count, origin, wide, pivot)
-        if is_narrow:  # noqa: SIM102 (Numba prunes a constant only when it stands alone)
-            if _left_float32_range(wide):
-                span = slot, slot + per_slot
-                sums = _sum_slowly(reader, terms, gauges, tiling, walk, mask, span, pivot)
-        found = count, *gpu.each(member, ((pivot,), 0), own_pivot), *sums
-        merging.share(merge, fields, tiling.across, len(slots), slot, found)
+    def gauges_of(first_place: int, slot: int) -> Reals:
+        if finds_mean:
+            return no_gauges
+        return gpu.get_shared(0, first_place + slot, no_gauges)
+
+    @device_function
+    def find_origins(block: Block, gauges: tuple[Reals, ...]) -> tuple[Reals, ...]:
+        tiling, walk, mask, reader, places, warps, _, at_origins, at_rows = block
+        indexes = gpu.each(samples_of, (mask, tiling, walk, per_slot), slots)
+        samples = gpu.each(_sample, (reader, zero), gauges, indexes)
+        gpu.each(merging.share, (average, at_rows, tiling.across, len(slots)), slots, samples)
+        gpu.barrier()
+        place = gpu.thread_in_block()[0]
+        if place < places:
+            means = merging.collect(average, at_rows, warps, places, samples[0])
+            origin = gpu.each(origin_of, (), means[1:first_term], means[first_term:])
+            gpu.put_shared(at_origins, place, origin)
+        gpu.barrier()
+        return rows_of_slots(at_origins, tiling, slots, no_values)
+
+    @device_function
+    def fetch(block: Block, pace: Pace, cursor: Cursor) -> tuple[Any, Cursor]:
+        """Which lanes of the next two packs count, and the packs."""
+        step = cursor.step
+        indexes, cursor = advance_twice(pace, cursor)
+        packs = gpu.load(block.reader.inputs, indexes, lanes)
+        return (gpu.each(valid_in, (block.mask, step), (0, 1), indexes), packs), cursor
+
+    @device_function
+    def add_fetched(common: Any, totals: tuple[Totals, ...], fetched: Any) -> tuple[Totals, ...]:
+        by_lane = gpu.total(gpu.each(_pack_totals, common, fetched[0], fetched[1]))
+        if is_planar:
+            return gpu.plus(totals, (gpu.total(by_lane),))
+        return gpu.plus(totals, by_lane)
+
+    @device_function
+    def sum_quickly(
+        block: Block, gauges: tuple[Reals, ...], origins: tuple[Reals, ...]
+    ) -> tuple[Totals, ...]:
+        """Forward and backward add x in the same order, so they round alike, and the rounding of
+        the mean cancels in the gradient."""
+        lane_gauges = gpu.each(member, (gauges, 0), slot_of_lane)
+        lane_origins = gpu.each(member, (origins, 0), slot_of_lane)
+        common = block.reader, terms, zero, lane_gauges, lane_origins
+        totals = gpu.each(_totals_of, (terms, zero, False), origins, origins)
+        pace, cursor = start(block.tiling, block.walk)
+        while cursor.step < pace.steps:
+            fetched, cursor = fetch(block, pace, cursor)
+            if fetches_ahead:
+                ahead, cursor = fetch(block, pace, cursor)
+                totals, fetched = add_fetched(common, totals, fetched), ahead
+            totals = add_fetched(common, totals, fetched)
+        if is_masked:
+            return totals
+        return gpu.each(_with_count, (narrow(pace.steps * per_slot),), totals)
+
+    @device_function
+    def share_slow_sums(block: Block) -> None:
+        tiling, walk, mask, reader, places, _, first_place, at_origins, at_rows = block
+        slot = 0
+        while slot * tiling.across < places:
+            gauges, span = gauges_of(first_place, slot), range(slot, slot + per_slot)
+            origin = _widened(gpu.get_shared(at_origins, first_place + slot, no_values))
+            row = _sum_slowly(reader, terms, gauges, origin, tiling, walk, mask, span)
+            merging.share(add, at_rows, tiling.across, len(slots), slot, row)
+            slot += 1
+
+    @device_function
+    def keep_partials(block: Block, is_wide: bool, partials: Pointer) -> None:
+        tiling, walk, _, _, places, warps, _, at_origins, at_rows = block
+        place, column = gpu.thread_in_block()[0], first_column(tiling, walk)
+        if place < min(tiling.across, tiling.columns - column) * len(slots):
+            if is_wide:
+                row = merging.collect(add, at_rows, warps, places, no_wide_row)
+            else:
+                row = _widened(merging.collect(add, at_rows, warps, places, no_row))
+            count, deviations, sums = row[0], row[1:first_term], row[first_term:]
+            origin = _widened(gpu.get_shared(at_origins, place, no_values))
+            if finds_mean:
+                partial = _with_own_pivot(count, origin[0], sums)
+            else:
+                pivot = np.float64(gauges_of(place, 0)[0])
+                partial = _about_pivot(terms, count, deviations, sums, origin, pivot)
+            position = (walk.chunk * tiling.columns + column) * len(slots) + place
+            put_row(partials, fields, position, partial)
 
     def reduce(
         tiling: Tiling,
@@ -222,49 +370,39 @@ def source(
         inputs: Pointers,
         flags: Pointer,
         settings: Reals,
+        given: Given,
+        counters: Pointer,
         partials: Pointer,
-        arrays: Pointers,
-        kinds: int,
-        gauge_settings: Reals,
     ) -> None:
+        tickets.reset(counters)
+        tiling, (thread, threads) = specialized(tiling, is_planar), gpu.thread_in_block()
         walk = walk_of(tiling, gpu.block_in_grid()[0], width)
         mask = masking.mask_of(flags, is_masked, is_planar, tiling, walk, spread, channels, lanes)
         reader = Reader(preparing, inputs, settings)
-        own = gpu.each(channel_of, (walk.column * len(slots), spread, channels), slots)
-        given = Given(arrays, positions, kinds, gauge_settings)
-        gauges = gpu.each(gauges_of, (gauging, narrow, given), own)
-        samples = gpu.each(samples_of, (mask, tiling, walk, per_slot), slots)
-        origins = gpu.each(_origin, (reader,), gauges, samples)
-        lane_gauges = gpu.each(member, (gauges, 0), slot_of_lane)
-        common = reader, terms, lane_gauges, gpu.each(member, (origins, 0), slot_of_lane)
+        places, warps = tiling.across * len(slots), gpu.divide(threads, WARP)[0]
+        first_place = (thread & (tiling.across - 1)) * len(slots)
+        at_origins = 8 * places * len(no_gauges)
+        at_rows = at_origins + 8 * places * values
+        block = Block(tiling, walk, mask, reader, places, warps, first_place, at_origins, at_rows)
 
-        nothing = gpu.load(inputs, (-1,), slots)[0]
-        none = gpu.each(masking.never, (), slots)
-        totals = excess = _pack_totals(reader, terms, gauges, origins, none, nothing)
-        cursor = start(tiling, walk)
-        while cursor.left > 0:
-            step = walk.steps - cursor.left
-            indexes, cursor = advance(cursor)
-            packs = gpu.load(inputs, indexes, lanes)
-            valid = gpu.each(valid_in, (mask, step), (0, 1, 2, 3), indexes)
-            by_lane = gpu.total(gpu.each(_pack_totals, common, valid, packs))
-            if is_planar:
-                # All lanes feed one sum, which would grow long enough to round: Kahan's method.
-                addend = gpu.minus((gpu.total(by_lane),), excess)
-                before, totals = totals, gpu.plus(totals, addend)
-                excess = gpu.minus(gpu.minus(totals, before), addend)
-            else:
-                totals = gpu.plus(totals, by_lane)
-
-        # As a loop, this would keep every slot's registers to its end, and spill on older cards.
-        gpu.each(share_slot, (reader, tiling, walk, mask), slots, gauges, origins, totals, excess)
+        if not finds_mean:
+            solve_places(
+                gauging, narrow, given, positions, tiling, walk, len(slots), spread, channels
+            )
+        gauges = gpu.each(gauges_of, (first_place,), slots)
+        totals = sum_quickly(block, gauges, find_origins(block, gauges))
+        is_wide = False
+        if is_narrow:
+            is_wide = gpu.any_in_block(gpu.total(gpu.each(_left_float32_range, (), totals)) > _ZERO)
+        if is_wide:
+            share_slow_sums(block)
+        else:
+            rows = gpu.each(_row, (), totals)
+            gpu.each(merging.share, (add, at_rows, tiling.across, len(slots)), slots, rows)
         gpu.barrier()
-        _keep_partials(merge, fields, tiling, walk, len(slots), partials)
+        keep_partials(block, is_wide, partials)
 
-    arguments = variant.arguments(
-        len(prepare.settings),
-        *(pointer("float64"), several(pointer("float64"), len(positions)), WORD),
-        several(pointer("float64").dtype, len(gauge.settings) if gauge else 0),
-    )
+    others = given_type(gauge), COUNTERS, pointer("float64")
     names = [each.name for each in (gauging, preparing, terms) if each]
-    return Source("_".join(["reduce", *names, str(variant)]), reduce, arguments)
+    name = "_".join(["reduce", *names, str(variant)])
+    return Source(name, reduce, variant.arguments(len(prepare.settings), *others), is_light)

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba.cuda import types
 
-from ..maths import precision_for
+from ..maths import Reals, precision_for
 from .tiling import Tiling
 
 # A pointer's type says how to decode what it points at. Numba cannot cache its own bfloat16, so the
@@ -18,6 +19,8 @@ STORAGE = {
 }
 WORD = types.int64
 BYTES = types.CPointer(types.uint8)
+COUNTERS = types.CPointer(types.int32)
+TILING = types.NamedUniTuple(WORD, len(Tiling._fields), Tiling)
 
 Pointer = Any  # what kernels' annotations call these
 Pointers = tuple[Pointer, ...]
@@ -27,6 +30,7 @@ class Source(NamedTuple):
     name: str
     function: Callable[..., None]
     arguments: tuple[Any, ...]  # their Numba types
+    is_light: bool = False  # does it fit in 80 registers, which lets three blocks share an SM?
 
 
 class Variant(NamedTuple):
@@ -52,7 +56,7 @@ class Variant(NamedTuple):
         settings, then `others`."""
         inputs = several(pointer(self.element), self.inputs)
         numbers = several(STORAGE[working(self.element)], settings)
-        return record(Tiling, WORD), WORD, WORD, inputs, BYTES, numbers, *others
+        return TILING, WORD, WORD, inputs, BYTES, numbers, *others
 
 
 def working(element: str) -> str:
@@ -74,5 +78,11 @@ def leaves(kinds: Iterable[Any]) -> list[Any]:
     return [leaf for group in groups for leaf in group]
 
 
-def record(cls: Any, member: Any) -> Any:
-    return types.NamedUniTuple(member, len(cls._fields), cls)
+def record(cls: Any, *members: Any) -> Any:
+    """The type of a named tuple."""
+    return types.BaseTuple.from_types(members, cls)
+
+
+def zeros(element: str, count: int) -> Reals:
+    """A constant of this kind tells a kernel the length and the type of a row."""
+    return (np.dtype(element).type(0),) * count

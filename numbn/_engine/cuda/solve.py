@@ -1,76 +1,96 @@
-"""The second launch: merge the blocks' sums, and solve each channel in float64.
+"""Merging the blocks' sums and solving each channel in float64, in the same order every time.
 
-Being a launch of its own, it needs no atomics or fences, and merges in the same order every time.
+This is a kernel of its own for an operation that has no map. Otherwise it is a part of `apply`'s.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
-from numba.cuda import types
-
-from ..maths import Real, Reals, Routine, Stage
+from ..maths import Routine, Stage
+from . import intrinsics as gpu
 from . import merging
-from .primitives import device_function, gpu
-from .signatures import WORD, Pointer, Pointers, Source, pointer, record, several
-from .tables import get_row, member, put_row, read_parameter, write_parameter
-from .tiling import Tiling
-from .walking import Walk, index_at, walk_of
+from .intrinsics import device_function
+from .signatures import TILING, WORD, Pointer, Pointers, Source, pointer, record, several
+from .tables import Given, get_row, given_type, member, put_row, run_on_channel, write_parameter
+from .tiling import WARP, Layout, Tiling
+from .walking import index_at, walk_of
+
+_AT_ROWS = 8  # in shared memory, after a block's ticket
 
 
-@device_function
-def _zero(field: int) -> Real:
-    return np.float64(0.0)
+class Arguments(NamedTuple):
+    tiling: Tiling  # of the partial sums
+    partials: Pointer
+    coefficients: Pointer
+    given: Given
+    results: Pointers
+    result_kinds: int
 
 
-@device_function
-def _merge_partials(
-    merge: Routine, fields: tuple[int, ...], tiling: Tiling, walk: Walk, partials: Pointer
-) -> None:
-    sums: Reals = gpu.each(_zero, (), fields)
-    for step in range(walk.steps):
-        partial = get_row(partials, fields, index_at(tiling, walk, step))
-        sums = gpu.run(merge, sums, partial) if step else partial
-    merging.share(merge, fields, tiling.across, 1, 0, sums)
+class Solver(NamedTuple):
+    """What the solve is compiled for."""
+
+    merge: Routine | None
+    stage: Stage
+    written: int  # how many of the stage's values go to arrays. The rest are the map's coefficients
+    working: str
+
+    def __str__(self) -> str:
+        names = [each.name for each in (self.merge, self.stage.routine) if each]
+        return "_".join([*names, str(self.written), self.working])
+
+    @property
+    def arguments(self) -> Any:
+        """The type of its Arguments."""
+        tables = pointer("float64"), pointer(self.working)
+        results = several(pointer("float64"), self.written)
+        return record(Arguments, TILING, *tables, given_type(self.stage), results, WORD)
+
+    def shared_bytes(self, layout: Layout) -> int:
+        return _AT_ROWS + 8 * layout.threads // WARP * layout.places * len(self.stage.values)
 
 
 @functools.cache
-def source(merge: Routine | None, stage: Stage, written: int, working: str) -> Source:
-    """The first `written` values that the stage gives go to arrays. The rest are coefficients."""
+def block_function(solver: Solver) -> Callable[[Arguments, int], None]:
+    """What a block does, from the kernel's arguments and the block's number."""
+    merge, stage, written, _ = solver
     function, reduces = stage.routine, merge is not None
-    fields, given_positions = tuple(range(len(stage.values))), tuple(range(len(stage.own)))
-    result_positions = tuple(range(written))
+    fields, positions = tuple(range(len(stage.values))), tuple(range(len(stage.own)))
+    no_sums, result_positions = (0.0,) * len(fields), tuple(range(written))
     coefficient_fields = tuple(range(len(function.gives) - written))
 
-    def solve(
-        tiling: Tiling,
-        partials: Pointer,
-        coefficients: Pointer,
-        settings: Reals,
-        given: Pointers,
-        given_kinds: int,
-        results: Pointers,
-        result_kinds: int,
-    ) -> None:
-        walk = walk_of(tiling, gpu.block_in_grid()[0], 1)
+    @device_function
+    def solve_block(arguments: Arguments, block: int) -> None:
+        tiling, partials, coefficients, given, results, result_kinds = arguments
+        walk, sums = walk_of(tiling, block, 1), no_sums
         if reduces:
-            _merge_partials(merge, fields, tiling, walk, partials)
+            for step in range(walk.steps):
+                partial = get_row(partials, fields, index_at(tiling, walk, step))
+                sums = gpu.run(merge, sums, partial) if step else partial
+            merging.share(merge, _AT_ROWS, tiling.across, 1, 0, sums)
             gpu.barrier()
 
-        thread, channel = gpu.thread_in_block()[0], walk.column
-        if thread < tiling.across and channel < tiling.columns:
-            sums = merging.collect(merge, fields, tiling.across, thread) if reduces else ()
-            values = gpu.each(read_parameter, (given_kinds, channel), given, given_positions)
-            found = gpu.run(function, sums, values, settings)
+        channel = walk.column
+        if gpu.thread_in_block()[0] < tiling.across and channel < tiling.columns:
+            if reduces:
+                with_sums = min(tiling.length, walk.stride) * tiling.across
+                warps = gpu.divide(with_sums + WARP - 1, WARP)[0]
+                sums = merging.collect(merge, _AT_ROWS, warps, tiling.across, no_sums)
+            found = run_on_channel(function, given, positions, channel, sums)
             answers = gpu.each(member, (found, 0), result_positions)
             gpu.each(write_parameter, (result_kinds, channel), results, result_positions, answers)
             own = gpu.each(member, (found, written), coefficient_fields)
             put_row(coefficients, coefficient_fields, channel, own)
 
-    any_float = pointer("float64")
-    arguments = (
-        *(record(Tiling, WORD), pointer("float64"), pointer(working)),
-        several(types.float64, len(stage.settings)),
-        *(several(any_float, len(given_positions)), WORD),
-        *(several(any_float, written), WORD),
-    )
-    return Source(f"solve_{function.name}_{written}_{working}", solve, arguments)
+    return solve_block
+
+
+@functools.cache
+def source(solver: Solver) -> Source:
+    solve_block = block_function(solver)
+
+    def solve(arguments: Arguments) -> None:
+        solve_block(arguments, gpu.block_in_grid()[0])
+
+    return Source(f"solve_{solver}", solve, (solver.arguments,))

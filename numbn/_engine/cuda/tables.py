@@ -1,13 +1,16 @@
-"""Per-channel numbers: rows of the workspace, and the user's arrays of any float type."""
+"""Per-channel numbers: the user's arrays of any float type, and rows of tables."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..maths import Real, Reals
-from .primitives import device_function, gpu
-from .signatures import STORAGE, Pointer
+from ..maths import Real, Reals, Routine, Stage
+from . import intrinsics as gpu
+from .intrinsics import device_function
+from .signatures import STORAGE, WORD, Pointer, Pointers, pointer, record, several
+from .tiling import Tiling
+from .walking import Walk, channel_of, first_column
 
 # The kernels learn a per-channel array's type as they run, so that no mix of types compiles anew.
 # An absent array's kind is the value that it stands for.
@@ -36,7 +39,7 @@ def to_float32(value: Real) -> Real:
 
 
 @device_function
-def read_parameter(kinds: int, channel: int, array: Pointer, position: int) -> Real:
+def _read_parameter(kinds: int, channel: int, array: Pointer, position: int) -> Real:
     kind = _kind(kinds, position)
     float16, bfloat16, float32, float64 = gpu.views(array)
     if kind == _FLOAT16:
@@ -83,3 +86,62 @@ def get_row(table: Pointer, fields: tuple[int, ...], row: int) -> Reals:
 @device_function
 def put_row(table: Pointer, fields: tuple[int, ...], row: int, values: Reals) -> None:
     gpu.each(_put, (table, row * len(fields)), fields, values)
+
+
+class Given(NamedTuple):
+    """The per-channel arrays and the settings that a routine takes."""
+
+    arrays: Pointers
+    kinds: int
+    settings: Reals
+
+
+def given_type(stage: Stage | None) -> Any:
+    arrays, settings = (len(stage.own), len(stage.settings)) if stage else (0, 0)
+    any_float = pointer("float64")
+    return record(Given, several(any_float, arrays), WORD, several(any_float.dtype, settings))
+
+
+@device_function
+def run_on_channel(
+    routine: Routine, given: Given, positions: tuple[int, ...], channel: int, sums: Reals
+) -> Reals:
+    """`positions` is (0, 1, ...), with one member for each of the given arrays."""
+    values = gpu.each(_read_parameter, (given.kinds, channel), given.arrays, positions)
+    return gpu.run(routine, sums, values, given.settings)
+
+
+@device_function
+def _shared_row(start: int, first: int, like: Reals, slot: int) -> Reals:
+    return gpu.get_shared(start, first + slot, like)
+
+
+@device_function
+def rows_of_slots(
+    start: int, tiling: Tiling, slots: tuple[int, ...], like: Reals
+) -> tuple[Reals, ...]:
+    """This thread's rows of a shared table that has a row for each of the block's places."""
+    first = (gpu.thread_in_block()[0] & (tiling.across - 1)) * len(slots)
+    return gpu.each(_shared_row, (start, first, like), slots)
+
+
+@device_function
+def solve_places(
+    routine: Routine,
+    narrow: Any,
+    given: Given,
+    positions: tuple[int, ...],
+    tiling: Tiling,
+    walk: Walk,
+    slots: int,
+    spread: int,
+    channels: int,
+) -> None:
+    """Fill the table at the start of shared memory with what a routine that takes no sums gives
+    for each of the block's places. That is float64 work, so one thread does it for each place."""
+    place = gpu.thread_in_block()[0]
+    if place < tiling.across * slots:
+        channel = channel_of(first_column(tiling, walk) * slots, spread, channels, place)
+        found = run_on_channel(routine, given, positions, channel, ())
+        gpu.put_shared(0, place, gpu.each(narrow, (), found))
+    gpu.barrier()

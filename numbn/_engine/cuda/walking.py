@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from .primitives import device_function, gpu
+from . import intrinsics as gpu
+from .intrinsics import device_function
 from .tiling import Tiling
 
 
@@ -16,15 +17,28 @@ class Walk(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """A place in a walk, and what it takes to move on without dividing."""
+    """A place in a walk."""
 
-    left: int  # steps
+    step: int
     at: int
     in_run: int
+
+
+class Pace(NamedTuple):
+    """What it takes to move a cursor without dividing."""
+
+    steps: int
     at_stride: int
     in_run_stride: int
     run: int
     gap: int  # from the end of one run to the start of the next
+
+
+@device_function
+def specialized(tiling: Tiling, is_planar: bool) -> Tiling:
+    """The same, with the member that is always 1 in this layout known to the compiler."""
+    length, columns, run, across, chunk = tiling
+    return Tiling(length, columns, run if is_planar else 1, 1 if is_planar else across, chunk)
 
 
 @device_function
@@ -41,6 +55,12 @@ def walk_of(tiling: Tiling, block: int, lanes: int) -> Walk:
 
 
 @device_function
+def first_column(tiling: Tiling, walk: Walk) -> int:
+    """The first of the columns that this thread's block serves."""
+    return walk.column & -tiling.across
+
+
+@device_function
 def index_at(tiling: Tiling, walk: Walk, step: int) -> int:
     if not 0 <= step < walk.steps:
         return -1
@@ -49,37 +69,30 @@ def index_at(tiling: Tiling, walk: Walk, step: int) -> int:
 
 
 @device_function
-def start(tiling: Tiling, walk: Walk) -> Cursor:
+def start(tiling: Tiling, walk: Walk) -> tuple[Pace, Cursor]:
     rows, in_run_stride = gpu.divide(walk.stride, tiling.run)
-    return Cursor(
-        walk.steps,
-        index_at(tiling, walk, 0),
-        gpu.divide(walk.first, tiling.run)[1],
-        (rows * tiling.columns * tiling.run + in_run_stride) * walk.lanes,
-        in_run_stride,
-        tiling.run,
-        (tiling.columns - 1) * tiling.run * walk.lanes,
-    )
+    at_stride = (rows * tiling.columns * tiling.run + in_run_stride) * walk.lanes
+    gap = (tiling.columns - 1) * tiling.run * walk.lanes
+    cursor = Cursor(0, index_at(tiling, walk, 0), gpu.divide(walk.first, tiling.run)[1])
+    return Pace(walk.steps, at_stride, in_run_stride, tiling.run, gap), cursor
 
 
 @device_function
-def _step(cursor: Cursor) -> tuple[int, Cursor]:
-    left, at, in_run, at_stride, in_run_stride, run, gap = cursor
-    index = at if left > 0 else -1
-    at, in_run = at + at_stride, in_run + in_run_stride
-    if in_run >= run:
-        at, in_run = at + gap, in_run - run
-    return index, Cursor(left - 1, at, in_run, at_stride, in_run_stride, run, gap)
+def advance(pace: Pace, cursor: Cursor) -> tuple[int, Cursor]:
+    """The index at the cursor, and the cursor one step on."""
+    index = cursor.at if cursor.step < pace.steps else -1
+    at, in_run = cursor.at + pace.at_stride, cursor.in_run + pace.in_run_stride
+    if pace.run > 1 and in_run >= pace.run:  # the first test frees interleaved loops of the second
+        at, in_run = at + pace.gap, in_run - pace.run
+    return index, Cursor(cursor.step + 1, at, in_run)
 
 
 @device_function
-def advance(cursor: Cursor) -> tuple[tuple[int, int, int, int], Cursor]:
-    """The next four indexes. It takes several loads in flight to hide the memory's latency."""
-    first, cursor = _step(cursor)
-    second, cursor = _step(cursor)
-    third, cursor = _step(cursor)
-    fourth, cursor = _step(cursor)
-    return (first, second, third, fourth), cursor
+def advance_twice(pace: Pace, cursor: Cursor) -> tuple[tuple[int, int], Cursor]:
+    """It takes several loads in flight to hide the memory's latency."""
+    first, cursor = advance(pace, cursor)
+    second, cursor = advance(pace, cursor)
+    return (first, second), cursor
 
 
 @device_function

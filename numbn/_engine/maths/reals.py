@@ -1,7 +1,7 @@
 """What formulas compute with.
 
 A formula is plain Python. A back end runs it once on `symbols`, which write its arithmetic down
-as machine code, and the CUDA simulator runs it on NumPy scalars. So a `Real` may be a whole vector
+as machine code, and `routines` tries it on NumPy scalars. So a `Real` may be a whole vector
 of numbers, and a formula chooses with `where`, never with `if`.
 """
 

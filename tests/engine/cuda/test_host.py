@@ -8,9 +8,9 @@ import pytest
 
 import numbn
 
-from ...devices import GPUS, SIMULATING, STANDING_IN
+from ...devices import GPUS
 
-if SIMULATING or STANDING_IN or GPUS:
+if GPUS:
     pytest.skip("is about having no driver", allow_module_level=True)
 
 
@@ -37,6 +37,24 @@ def test_a_missing_extra_is_named():
 def test_a_missing_driver_is_named(device):
     with pytest.raises(RuntimeError, match=r"no NVIDIA GPU with a working driver.*nvidia-smi"):
         numbn.BatchNorm(2, device=device)
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [("sys.modules['numba_cuda'] = None", "pip install 'numbn[cuda]'"), ("pass", "no NVIDIA GPU")],
+)
+def test_the_reason_why_no_kernel_can_run_is_told(setup, reason):
+    code = (
+        f"import sys, numbn._engine.gpu_support as s; {setup}; print(s.why_unavailable(), end='.')"
+    )
+    assert reason in (said := run(code))
+    assert said.endswith(".")
+
+
+def test_numbas_simulator_is_refused(monkeypatch):
+    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    said = run("import numbn; numbn.BatchNorm(2, device='cuda')")
+    assert said.endswith("unset NUMBA_ENABLE_CUDASIM\n")
 
 
 def test_an_unknown_device_is_refused():

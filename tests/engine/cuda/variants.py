@@ -1,20 +1,22 @@
-"""The kernels that the CUDA back end compiles, found by asking it to launch each operation."""
+"""The kernels that the CUDA back end compiles, found from the schedule of each operation."""
 
-import contextlib
 import itertools
-from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 
 from numbn._common import float_types
-from numbn._engine.cuda import Launcher, driver, tiling
-from numbn._engine.cuda.rearrange import source as rearrange_source
+from numbn._engine.cuda import copying, tiling
+from numbn._engine.cuda.launcher import widest_pack
+from numbn._engine.cuda.schedule import Schedule
 from numbn._engine.cuda.signatures import STORAGE
 from numbn._engine.maths import ACTIVATIONS, Fusion, fused, fusion, operations, synchronized
 from numbn._engine.passes import FIXED, TRAINING
 from numbn._engine.work import Operand, Work
+
+# The channels and the side of each of its norms' inputs.
+RESNET_50 = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28), (256, 28), (256, 14)]
+RESNET_50 += [(1024, 14), (512, 14), (512, 7), (2048, 7)]
 
 HALVES = [synchronized.second_half(whole) for whole in TRAINING]
 HALVES += [synchronized.first_half(whole) for whole in TRAINING[1:]]
@@ -68,16 +70,8 @@ class Case(NamedTuple):
         return [work_of(self.operation, self.element, s) for s in [(5, 7, 4104), (1001, 72, 1)]]
 
     def sources(self):
-        found = []
-        place = SimpleNamespace(index=0, address=int, stream=int, workspace=lambda _: int)
-        with mock.patch.multiple(
-            driver,
-            prepare=lambda source, *_: found.append(source) or (lambda *_: None),
-            using=contextlib.nullcontext,
-        ):
-            for work in self.works():
-                Launcher(work, place)([self.misalignment] * len(work.operands), [1.0] * 6)
-        return found
+        plans = [Schedule(w, min(self.misalignment, widest_pack(w))) for w in self.works()]
+        return [launch.source for schedule in plans for launch in schedule.launches]
 
 
 def cases(rows, elements=STORAGE, among=slice(1)):
@@ -109,4 +103,4 @@ _MORE = [
     *cases([row for each in ACTIVATIONS for row in training(each, True, False)], ["bfloat16"]),
 ]
 RARE = [case for case in dict.fromkeys(_MORE) if case not in COMMON]
-COPIES = [*(rearrange_source(size, 4) for size in (2, 4, 8)), rearrange_source(8, 4, True)]
+COPIES = [*(copying.source(size, 4) for size in (2, 4, 8)), copying.source(8, 4, True)]

@@ -21,7 +21,7 @@ ROW = Operation("both", ("x",), ("unused",), outputs=("exp", "distribution"), ma
     [("f4", 80, 2e-7, 4e-7), ("f8", 700, 4e-16, 3e-15)],
 )
 def test_the_errors(device, dtype, floor, exp_error, erf_error):
-    count = 200 if device.simulated else 200_001
+    count = 200_001
     x = np.concatenate([np.linspace(-9, 9, count), np.linspace(9, floor, count)]).astype(dtype)
     found = run(ROW, {"x": device.put(x[None, None]), "unused": None}, 1)
     exp, distribution = (device.get(found[name])[0, 0].astype(float) for name in ROW.outputs)

@@ -3,15 +3,16 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from ..work import Array
-from .launcher import Place
-from .primitives import device_function, driver, gpu
+from . import driver
+from . import intrinsics as gpu
+from .intrinsics import device_function
 from .signatures import BYTES, WORD, Pointer, Source, pointer, several
+from .tiling import BLOCKS, THREADS
 
-Spec = Any  # of an array
+# Of an axis: its length, and in elements the target's stride and the origin's.
+Axis = tuple[int, int, int]
 
 
 @device_function
@@ -54,28 +55,11 @@ def source(itemsize: int, rank: int, is_mask: bool = False) -> Source:
     return Source(f"rearrange_{itemsize}_{rank}{'_mask' * is_mask}", rearrange, arguments)
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepare(device: int, target: Spec, origin: Spec, is_mask: bool) -> Callable[..., None]:
-    size, threads = math.prod(target.shape), driver.LIMITS.threads
-    blocks = min(-(-size // threads), driver.LIMITS.blocks)
-    # The target's fastest axis comes first, so that adjacent threads write adjacent elements.
-    to, itemsize = target.dtype.itemsize, origin.dtype.itemsize
-    axes = [
-        (target.shape[axis], target.strides[axis] // to, origin.strides[axis] // itemsize)
-        for axis in reversed(target.order)
-    ] or [(1, 0, 0)]
-    launch = driver.prepare(source(itemsize, len(axes), is_mask), blocks, threads, 0)
+def prepare(axes: Sequence[Axis], itemsize: int, is_mask: bool) -> Callable[[int, int, int], None]:
+    """A function of a stream and the addresses of the target and the origin. The target's fastest
+    axis should come first, so that adjacent threads write adjacent elements."""
+    size = math.prod(length for length, _, _ in axes)
+    blocks = min(-(-size // THREADS), BLOCKS)
+    launch = driver.prepare(source(itemsize, len(axes), is_mask), blocks, THREADS, 0)
     layout = size, *itertools.chain(*zip(*axes, strict=True))
     return lambda stream, *addresses: launch(stream, layout + addresses)
-
-
-def rearrange(place: Place, target: Array, origin: Array, mask: Spec = None) -> None:
-    """Copy `origin` to `target`, which has the same shape and type. Or, with the spec to read it
-    as a `mask`, say of each element whether it is not 0."""
-    if 0 not in target.shape:
-        stream = place.stream()
-        with driver.using(place.index):
-            launch = _prepare(
-                place.index, place.spec(target), mask or place.spec(origin), bool(mask)
-            )
-            launch(stream, place.address(target), place.address(origin))

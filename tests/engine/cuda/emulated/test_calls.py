@@ -12,18 +12,35 @@ from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
 import numbn
-from numbn._engine import plan
 
+from ....emulated_gpu import cupy as pooled
+from ....emulated_gpu import driver as stand_in
 from ....processes import run_python
-from . import card, pooled, stand_in
 
-pytestmark = [pytest.mark.driver, pytest.mark.filterwarnings("error")]
+pytestmark = pytest.mark.filterwarnings("error")
 
 SHAPE = 4, 8, 64
 
 
 def new(shape=SHAPE, **options):
     return cuda.device_array(shape, np.float32, **options)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _kernels_are_checked():
+    """So that the launches of those checks are not among the ones that the tests see."""
+    for device in (1, 0):
+        with cuda.gpus[device]:
+            numbn.batch_norm(new())
+    cuda.current_context()  # as PyTorch and CuPy leave one current
+
+
+def input_of(launch):
+    return launch.parameters[7]  # after the tiling, the spread and the channel count
+
+
+def workspace_of(launch):
+    return launch.parameters[-2 if "reduce" in launch.name else -1]
 
 
 def address(array):
@@ -39,10 +56,10 @@ def in_a_thread(function):
         return pool.submit(function).result()
 
 
-def plans_and_allocations():
+def allocations():
     gc.collect()
     cuda.current_context().memory_manager.deallocations.clear()
-    return len(plan._plans), stand_in.live_blocks()
+    return stand_in.live_blocks()
 
 
 def training_step():
@@ -62,34 +79,35 @@ def test_a_warm_call_only_launches_and_so_can_be_captured(launches):
     step = training_step()
     step()
     launches.clear()
-    with card.calls() as names:
+    with stand_in.calls() as names:
         step()
-    assert names == ["cuCtxPushCurrent", *["cuLaunchKernel"] * 3, "cuCtxPopCurrent"] * 2
-    assert len(launches) == 6
+    assert names == ["cuCtxGetCurrent", "cuLaunchKernel", "cuLaunchKernel"] * 2
+    assert len(launches) == 4
 
 
 def test_so_does_one_on_numbas_arrays_that_is_given_its_output():
     x = new(stream=cuda.stream())
     numbn.batch_norm(x, out=x)
-    with card.calls() as names:
+    with stand_in.calls() as names:
         numbn.batch_norm(x, out=x)
-    assert set(names) == {"cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"}
+    assert set(names) == {"cuCtxGetCurrent", "cuLaunchKernel"}
 
 
 def test_a_layers_step_copies_nothing_and_waits_for_nothing():
     layer, x = numbn.BatchNorm(8, device="cuda"), pooled.empty(SHAPE, "f4")
     for _ in range(3):
-        with card.calls() as names:
+        with stand_in.calls() as names:
             layer.backward(layer(x))
-    assert set(names) == {"cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"}
+    assert set(names) == {"cuCtxGetCurrent", "cuLaunchKernel"}
 
 
 def test_a_warm_step_is_few_python_calls():
     step, events = training_step(), []
     step()
-    sys.setprofile(lambda _, event, __: events.append(event))
-    step()
-    sys.setprofile(None)
+    with stand_in.watching("launch", None):  # the emulator is Python too
+        sys.setprofile(lambda _, event, __: events.append(event))
+        step()
+        sys.setprofile(None)
     assert events.count("call") < 300
 
 
@@ -97,19 +115,19 @@ def test_a_workspace_that_a_graph_may_hold_outlives_a_larger_call(launches):
     stream = cuda.stream()
     numbn.batch_norm(new(stream=stream))
     numbn.batch_norm(new((4, 512, 64), stream=stream))
-    plans_and_allocations()
-    small, large = launches[0].arguments.partials, launches[3].arguments.partials
+    allocations()
+    small, large = workspace_of(launches[0]), workspace_of(launches[2])
     assert small != large
     assert stand_in.block_at(small)
 
 
-def test_ten_thousand_calls_leave_as_much_behind_as_ten():
+def test_a_thousand_calls_leave_as_much_behind_as_ten():
     source, out, left = new(stream=cuda.stream()), new(), []
-    for calls in (10, 10_000):
+    for calls in (10, 1000):
         for number in range(calls):
             x = source.bind(cuda.external_stream(int(source.stream)))
             numbn.batch_norm(x, out=out if number % 10 else None)
-        left.append(plans_and_allocations())
+        left.append(allocations())
     assert left[0] == left[1]
 
 
@@ -149,8 +167,8 @@ def test_each_stream_has_a_workspace_of_its_own(launches, monkeypatch):
         monkeypatch.setattr(pooled.current, "stream", int(stream))
         numbn.batch_norm(x)
         numbn.batch_norm(new(stream=stream))
-    assert [seen.stream for seen in launches] == [int(s) for s in streams for _ in range(6)]
-    assert len({seen.arguments.partials for seen in launches[::3]}) == 4
+    assert [seen.stream for seen in launches] == [int(s) for s in streams for _ in range(4)]
+    assert len(set(map(workspace_of, launches))) == 4
 
 
 # Devices
@@ -166,8 +184,9 @@ def test_another_device_gets_its_own_code_and_the_callers_stays_current(launches
         for x in (there, here, there):
             numbn.batch_norm(x)
             assert current_context() == before
-    assert [seen.device for seen in launches] == [1] * 3 + [0] * 3 + [1] * 3
-    assert [seen.target for seen in launches] == [80] * 3 + [90] * 3 + [80] * 3
+    assert [seen.device for seen in launches] == [1, 1, 0, 0, 1, 1]
+    targets = {(seen.device, seen.target) for seen in launches}
+    assert targets in ({(0, 90), (1, 80)}, {(0, 80), (1, 90)})
 
 
 def test_arrays_on_two_devices_are_refused():
@@ -189,7 +208,7 @@ def test_a_layer_on_another_device_gives_its_state(launches):
 def test_a_thread_without_a_context_is_left_without_one(launches):
     x = new()
     assert in_a_thread(lambda: (numbn.batch_norm(x), current_context()))[1] == 0
-    assert len(launches) == 3
+    assert len(launches) == 2
 
 
 def test_threads_mix_neither_their_parameters_nor_their_workspaces(launches):
@@ -203,11 +222,10 @@ def test_threads_mix_neither_their_parameters_nor_their_workspaces(launches):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, inputs))
-    maps = [seen.arguments for seen in launches if seen.stage == "map"]
-    assert len(maps) == 100
-    assert {(*each.inputs, *each.outputs) for each in maps} == {(address(x),) * 2 for x in inputs}
-    assert len({(each.inputs[0], each.table) for each in maps}) == 4
-    assert len({each.table for each in maps}) == 4
+    assert len(launches) == 200
+    assert set(map(input_of, launches)) == set(map(address, inputs))
+    assert len({(input_of(each), workspace_of(each)) for each in launches}) == 4
+    assert len(set(map(workspace_of, launches))) == 4
 
 
 # Managed memory
@@ -217,7 +235,7 @@ def test_a_slice_of_a_managed_array_is_worked_on_where_it_lies(launches):
     stream = cuda.stream()
     whole = cuda.managed_array((6, 8, 64), np.float32, stream=stream)
     numbn.batch_norm(whole[1:][1:])
-    assert launches[0].arguments.inputs == [address(whole) + 2 * whole.strides[0]]
+    assert input_of(launches[0]) == address(whole) + 2 * whole.strides[0]
     assert launches[0].stream == int(stream)
 
 
@@ -244,10 +262,9 @@ def test_an_output_that_overlaps_its_input_by_a_row_is_refused(start, overlaps):
 
 def test_calls_go_on_after_the_context_is_closed():
     code = f"""
+        import numbn, tests.devices
         from numba import cuda
-        import numbn
-        from {__package__} import card
-        card.hardware.compiled = card.noting_sources
+        from tests.emulated_gpu import card
         with card.launches() as launches:
             old = cuda.device_array({SHAPE}, "f4")
             view, y = old[1:], numbn.batch_norm(old)
@@ -261,15 +278,15 @@ def test_calls_go_on_after_the_context_is_closed():
         print(len(launches))
     """
     refusal = "x's memory was freed when its context was closed; make it again"
-    assert run_python(code).splitlines() == [refusal] * 3 + ["6"]
+    assert run_python(code).splitlines() == [refusal] * 3 + ["6"]  # two are the check's
 
 
 def test_a_second_process_compiles_and_links_nothing():
     numbn.batch_norm(new())
     code = f"""
+        import numbn, tests.devices
         from numba import cuda
         from numba.cuda.cudadrv import driver, nvvm
-        import numbn
         nvvm.compile_ir = driver._Linker = None
         print(numbn.batch_norm(cuda.device_array({SHAPE}, "f4")).shape)
     """

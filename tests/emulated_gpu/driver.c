@@ -1,5 +1,5 @@
 // A stand-in for NVIDIA's driver. It has two devices, keeps each thread's stack of contexts, hands
-// out host memory, and runs no kernel. Tests watch it through the functions named stand_in_*.
+// out host memory, and passes launches on to card.py. Tests reach it by the names stand_in_*.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -12,8 +12,9 @@
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY };
 enum { INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_SUPPORTED = 801 };
-enum { DEVICES = 2, VERSION = 13000, ALIGNMENT = 256, MOST_BLOCKS = 1 << 22 };
-static const size_t MEMORY = (size_t)1 << 34;
+enum { CAPTURE_UNSUPPORTED = 900, RELAXED_CAPTURE = 2 };
+enum { DEVICES = 2, VERSION = 13000, ALIGNMENT = 256, PAGE = 4096, MOST_BLOCKS = 1 << 22 };
+static const size_t MEMORY = (size_t)1 << 38;
 
 typedef struct { int device; } Context;
 typedef struct { Context *context; } Stream;
@@ -29,18 +30,22 @@ typedef struct {
     void **parameters;
 } Launch;
 
-static const int capabilities[DEVICES] = {90, 80};
+int stand_in_capabilities[DEVICES];
+Stream *stand_in_captured;  // the stream that a graph is being captured from
 long stand_in_live_blocks;
 void (*stand_in_on_call)(const char *name);
 int (*stand_in_on_launch)(Launch *launch);
 
 static Context contexts[DEVICES] = {{0}, {1}};
 static __thread Context *stack[64];  // the first is always NULL
-static __thread int depth;
+static __thread int depth, capture_mode;
 
 #define CURRENT stack[depth]
 #define CALLED if (stand_in_on_call) stand_in_on_call(__func__)
 #define IN_CONTEXT CALLED; if (!CURRENT) return INVALID_CONTEXT
+// What a capture forbids: some calls unless the thread has asked to be trusted, and some always.
+#define UNSAFE_IN_CAPTURE if (stand_in_captured && capture_mode != RELAXED_CAPTURE) return CAPTURE_UNSUPPORTED
+#define NOT_IN_CAPTURE if (stand_in_captured) return CAPTURE_UNSUPPORTED
 
 // Memory. No address is used twice, so a stale pointer never looks alive.
 
@@ -61,12 +66,15 @@ Block *stand_in_block_at(char *address) {
 }
 
 static void release(Block *block) {
+    uintptr_t first_page = ((uintptr_t)block->start + PAGE - 1) & -PAGE, end = (uintptr_t)block->start + block->size;
+    if (first_page < end) madvise((void *)first_page, (end - first_page) & -PAGE, MADV_DONTNEED);
     block->is_live = 0;
     __atomic_fetch_sub(&stand_in_live_blocks, 1, __ATOMIC_RELAXED);
 }
 
 int cuMemAlloc(char **address, size_t size) {
     IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
     if (!size) return INVALID_VALUE;
     pthread_mutex_lock(&lock);
     if (!arena) arena = mmap(0, MEMORY, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -78,11 +86,13 @@ int cuMemAlloc(char **address, size_t size) {
         __atomic_fetch_add(&stand_in_live_blocks, 1, __ATOMIC_RELAXED);
     }
     pthread_mutex_unlock(&lock);
+    if (fits) memset(*address, 0xff, size);  // NaN, so that reading what nobody wrote shows
     return fits ? OK : OUT_OF_MEMORY;
 }
 
 int cuMemFree(char *address) {
     CALLED;
+    UNSAFE_IN_CAPTURE;
     Block *block = stand_in_block_at(address);
     if (!block || block->start != address) return INVALID_VALUE;
     release(block);
@@ -91,10 +101,12 @@ int cuMemFree(char *address) {
 
 int cuMemAllocManaged(char **address, size_t size, unsigned flags) { return cuMemAlloc(address, size); }
 int cuMemGetInfo(size_t *free, size_t *total) { IN_CONTEXT; *free = *total = MEMORY; return OK; }
-int cuMemcpyHtoD(void *to, void *from, size_t size) { IN_CONTEXT; memcpy(to, from, size); return OK; }
-int cuMemcpyDtoH(void *to, void *from, size_t size) { IN_CONTEXT; memcpy(to, from, size); return OK; }
-int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Stream *_) { return cuMemcpyHtoD(to, from, size); }
-int cuMemcpyDtoHAsync(void *to, void *from, size_t size, Stream *_) { return cuMemcpyDtoH(to, from, size); }
+int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Stream *_) { IN_CONTEXT; memcpy(to, from, size); return OK; }
+int cuMemcpyDtoHAsync(void *to, void *from, size_t size, Stream *_) { IN_CONTEXT; memcpy(to, from, size); return OK; }
+int cuMemcpyHtoD(void *to, void *from, size_t size) { NOT_IN_CAPTURE; IN_CONTEXT; memcpy(to, from, size); return OK; }
+int cuMemcpyDtoH(void *to, void *from, size_t size) { NOT_IN_CAPTURE; IN_CONTEXT; memcpy(to, from, size); return OK; }
+int cuMemcpyDtoD(void *to, void *from, size_t size) { IN_CONTEXT; memmove(to, from, size); return OK; }
+int cuMemsetD8Async(void *to, char byte, size_t size, Stream *_) { IN_CONTEXT; memset(to, byte, size); return OK; }
 
 // Devices
 
@@ -109,7 +121,7 @@ int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, device, 16); return O
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     enum { MAJOR = 75, MINOR = 76 };
-    int capability = capabilities[device];
+    int capability = stand_in_capabilities[device];
     *value = attribute == MAJOR ? capability / 10 : attribute == MINOR ? capability % 10 : 0;
     return OK;
 }
@@ -129,7 +141,7 @@ int cuDevicePrimaryCtxReset(int device) {
 int cuCtxGetCurrent(Context **context) { CALLED; *context = CURRENT; return OK; }
 int cuCtxGetDevice(int *device) { IN_CONTEXT; *device = CURRENT->device; return OK; }
 int cuCtxPushCurrent(Context *context) { CALLED; stack[++depth] = context; return OK; }
-int cuCtxSynchronize(void) { IN_CONTEXT; return OK; }
+int cuCtxSynchronize(void) { IN_CONTEXT; NOT_IN_CAPTURE; return OK; }
 
 int cuCtxPopCurrent(Context **context) {
     IN_CONTEXT;
@@ -157,7 +169,17 @@ int cuStreamCreate(Stream **stream, unsigned flags) {
 
 int cuStreamDestroy(Stream *stream) { CALLED; stream->context = NULL; return OK; }
 int cuStreamGetCtx(Stream *stream, Context **context) { CALLED; *context = context_of(stream); return OK; }
-int cuStreamSynchronize(Stream *stream) { CALLED; return OK; }
+
+static int is_captured(Stream *stream) { return stream && stream == stand_in_captured; }
+
+int cuStreamSynchronize(Stream *stream) { CALLED; return is_captured(stream) ? CAPTURE_UNSUPPORTED : OK; }
+int cuStreamIsCapturing(Stream *stream, int *status) { IN_CONTEXT; *status = is_captured(stream); return OK; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int before = capture_mode;
+    capture_mode = *mode, *mode = before;
+    return OK;
+}
 
 // Kernels
 

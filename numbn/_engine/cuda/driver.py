@@ -1,14 +1,15 @@
-"""The host's dealings with the CUDA driver: all the code that the simulator cannot reach.
+"""The host's dealings with the CUDA driver.
 
 numba-cuda compiles the kernels, but its dispatcher would take most of a call's time to launch them.
 So they are loaded and launched here. A loaded kernel belongs to no context, and outlives them all.
 """
 
+import contextlib
 import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,15 @@ from numba.cuda.cudadrv.driver import CudaAPIError, MemoryPointer, driver
 from numba.cuda.cudadrv.error import CudaSupportError
 
 from ..caching import cached
-from .intrinsics import WARP
 from .signatures import Source, leaves
-from .tiling import Limits
+from .tiling import THREADS
 
-LIMITS = Limits(warp=WARP, threads=256, blocks=1024, rows=16)
+# A launch, from a stream's handle and the kernel's parameters as a flat tuple.
+Queue = Callable[[int, Any], None]
+
+# Held while a device, a kernel or a schedule is first made: numba-cuda's tables of those are not
+# safe between threads, and `functools.cache` lets two threads compute one entry.
+first_use = threading.RLock()
 
 _MOST_PARAMETERS = 128
 _CELL = {types.float32: "f4x", types.float64: "d", types.int64: "q"}  # pointers are "Q"
@@ -36,7 +41,8 @@ _CELL = {types.float32: "f4x", types.float64: "d", types.int64: "q"}  # pointers
 @functools.cache
 def device_count() -> int:
     try:
-        return len(cuda.gpus)
+        with first_use:
+            return len(cuda.gpus)
     except CudaSupportError as error:
         raise RuntimeError(
             "numbn found no NVIDIA GPU with a working driver. Check that `nvidia-smi` lists one "
@@ -60,16 +66,22 @@ class _Device:
 
     def __init__(self, index: int) -> None:
         device_count()
-        self._device = driver.get_device(index)
+        with first_use:
+            self._device = driver.get_device(index)
 
     def context(self) -> Any:
         """Numba's, which is a new one after `cuda.close()`."""
         if (context := self._device.primary_context) is None:
             # In making it, Numba replaces the current context and does not put it back.
-            callers = driver.cuCtxGetCurrent()
-            context = self._device.get_primary_context()
-            driver.cuCtxSetCurrent(callers)
+            with first_use:
+                callers = driver.cuCtxGetCurrent()
+                context = self._device.get_primary_context()
+                driver.cuCtxSetCurrent(callers)
         return context
+
+    def is_current(self) -> bool:
+        """It usually is, and asking takes less time than entering and leaving."""
+        return bindings.cuCtxGetCurrent()[1] == self.context().handle
 
     def __enter__(self) -> Any:
         context = self.context()
@@ -148,6 +160,27 @@ def to_device(values: np.ndarray) -> Any:
     return DeviceNDArray(values.shape, values.strides, values.dtype, gpu_data=memory)
 
 
+@contextlib.contextmanager
+def borrowed(arrays: Sequence[np.ndarray]) -> Iterator[list[int]]:
+    """The addresses of copies of contiguous arrays on the current device, which are copied back at
+    the end. This waits for the device. Numba's own memory would be freed at some later time,
+    perhaps in the middle of a graph capture."""
+    with contextlib.ExitStack() as stack:
+        addresses = []
+        for array in arrays:
+            addresses.append(int(driver.cuMemAlloc(array.nbytes)))
+            stack.callback(driver.cuMemFree, addresses[-1])
+            driver.cuMemcpyHtoD(addresses[-1], array.ctypes.data, array.nbytes)
+        yield addresses
+        for array, address in zip(arrays, addresses, strict=True):
+            driver.cuMemcpyDtoH(array.ctypes.data, address, array.nbytes)
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether a graph is being captured from a stream of the current device."""
+    return bool(driver.cuStreamIsCapturing(stream))
+
+
 # Kernels
 
 
@@ -155,8 +188,9 @@ def to_device(values: np.ndarray) -> Any:
 def compiled(source: Source) -> Any:
     """Numba's kernel, which has the code for any device."""
     jit = functools.partial(cuda.jit, types.void(*source.arguments))
-    # There is nothing to link, and without LTO a card runs the very PTX that the tests inspect.
-    (kernel,) = cached(jit, source.function, source.name, lto=False).overloads.values()
+    bounds = {"launch_bounds": (THREADS, 3)} if source.is_light else {}
+    # There is nothing to link, and without LTO a card runs the very PTX that the tests execute.
+    (kernel,) = cached(jit, source.function, source.name, lto=False, **bounds).overloads.values()
     return kernel
 
 
@@ -183,9 +217,8 @@ _parameters = _Parameters()
 _stream = functools.lru_cache(maxsize=64)(bindings.CUstream)
 
 
-def prepare(source: Source, blocks: int, threads: int, shared: int) -> Callable[..., None]:
-    """A function of a stream's handle and the kernel's numbers, with no tuples among them. Use
-    both inside `using`."""
+def prepare(source: Source, blocks: int, threads: int, shared: int) -> Queue:
+    """Call this under `first_use`, and both it and its result with the device current."""
     function = _loaded(source, current_device())
     fill = struct.Struct("".join(_CELL.get(kind, "Q") for kind in leaves(source.arguments)))
     grid = function, blocks, 1, 1, threads, 1, 1, shared
@@ -195,3 +228,8 @@ def prepare(source: Source, blocks: int, threads: int, shared: int) -> Callable[
         _check(*bindings.cuLaunchKernel(*grid, _stream(stream), _parameters.table, 0))
 
     return launch
+
+
+def zero(stream: int, span: tuple[int, int]) -> None:
+    """Queue the zeroing of some memory, given by its address and its bytes."""
+    _check(*bindings.cuMemsetD8Async(span[0], 0, span[1], _stream(stream)))
