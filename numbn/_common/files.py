@@ -51,14 +51,14 @@ def atomic_write(
         parts = sorted(set(folder.iterdir()) - {draft}) if repoint else []
 
         # The old output may name the very files that the parts replace. So it first gives way to
-        # a stand-in, which names copies of the parts.
+        # an interim output, which names copies of the parts.
         copies: dict[str, str] = {}
-        stand_in = folder / folder.name
+        interim = folder / folder.name
         if repoint and parts and output.exists():
             for number, part in enumerate(parts):
                 copies[part.name] = f"{folder.name.lstrip('.')}-{number}{part.suffix}"
                 shutil.copyfile(part, folder / copies[part.name])
-            repoint(stand_in, copies)
+            repoint(interim, copies)
 
         for path in folder.iterdir():
             if output.exists():  # waiting for the disk is slow, but a power cut could lose both
@@ -66,7 +66,7 @@ def atomic_write(
                     os.fsync(stream.fileno())
             path.chmod(_mode(output.with_name(path.name), default=mode))
         if copies:
-            _move_in([folder / name for name in copies.values()], stand_in, output)
+            _move_in([folder / name for name in copies.values()], interim, output)
         _move_in(parts, draft, output)
         for name in copies.values():
             output.with_name(name).unlink()

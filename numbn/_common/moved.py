@@ -6,5 +6,5 @@ from types import ModuleType
 
 def formerly_in(module: str, *classes: type) -> None:
     """Let a pickle find `classes` in `module`. Call this while its parent package is imported."""
-    stand_in = sys.modules[module] = ModuleType(module)
-    vars(stand_in).update({cls.__name__: cls for cls in classes})
+    alias = sys.modules[module] = ModuleType(module)
+    vars(alias).update({cls.__name__: cls for cls in classes})

@@ -73,7 +73,22 @@ def test_results_keep_their_fields(objects, name, kind, fields):
     assert type(result) is getattr(numbn, kind)
     for field, array in zip(fields.split(), result, strict=True):
         assert getattr(result, field) is array
-        assert array.shape == ((4, 3, 5) if field in ("x", "gy") else (3,))
+
+
+def test_results_keep_their_values(objects):
+    x, gy, gamma, beta = samples.batch()
+    stats = objects["stats"]
+    train, fixed = (
+        Reference(x, gamma, (1,), 1e-5, *given) for given in ((), (stats.mean, stats.var))
+    )
+    assert_all_close(objects["gradients"], train.backward(gy))
+    assert_all_close(objects["fixed_gradients"], fixed.backward(gy))
+    for name, expected in {
+        "second": train.double_backward(gy, x, beta, beta),
+        "fixed_second": fixed.double_backward(gy, x, beta, beta, beta, beta),
+    }.items():
+        for found, wanted in zip(objects[name], expected, strict=True):
+            np.testing.assert_allclose(found, wanted, 1e-9, 1e-4)  # their ggx is near 1e9
 
 
 def test_the_objects_of_folding(objects):

@@ -41,7 +41,7 @@ def fold(
 def fold_with(
     adapter: ModuleType, model: Model, outputs: list[str], partial: bool, freeze_initializers: bool
 ) -> tuple[Model, Report]:
-    """An adapter has `read` and a `Writer`, or its own `fold` if a model is several graphs."""
+    """Fold with the adapter's own `fold` if it has one, or else with its `read` and `Writer`."""
     if freeze_initializers:
         if not hasattr(adapter, "fold_frozen"):
             raise TypeError("freeze_initializers is for ONNX models")

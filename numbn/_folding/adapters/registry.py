@@ -16,7 +16,7 @@ class Format(NamedTuple):
     extra: str  # of numbn, which brings that package
 
     def load(self, module: str = "") -> ModuleType:
-        """The adapter, or one of its modules."""
+        """Import the adapter, or one of its modules."""
         return importlib.import_module(f".{self.adapter}.{module}".rstrip("."), __package__)
 
 
@@ -32,7 +32,7 @@ FORMATS = {
 
 
 def holds_graph(path: Path) -> bool:
-    """Look into a file whose suffix is also that of weights files."""
+    """Say whether a file holds a whole model, where its suffix could also mean weights alone."""
     format = FORMATS[path.suffix.lower()]
     require(format.package, extra=format.extra, purpose=f"reading {path.suffix} files")
     return format.load("files").holds_model(path)

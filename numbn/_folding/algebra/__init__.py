@@ -1,4 +1,4 @@
-"""One norm and one weight, in any layout. `tensors` needs PyTorch."""
+"""The algebra of folding one norm into one weight, in any layout. `tensors` needs PyTorch."""
 
 from .arrays import into_next, into_previous, scale_into_next
 from .cancellation import check_cancellation_alone

@@ -146,7 +146,7 @@ def _as_bias(bias: ArrayLike | None, outputs: tuple[int, ...], weight: Array) ->
 def _scaled(weight: Array, scale: Array, layout: Layout, overwrite: bool) -> Array:
     """Return `weight` times a `scale` that broadcasts over (group, output, input).
 
-    To `overwrite` it saves a copy, for a caller that has just read it from a file.
+    With `overwrite` the weight changes in place, for a caller that has just read it from a file.
     """
     result = weight if overwrite else np.empty_like(weight)
     source, target = (layout._by_group(array, len(scale)) for array in (weight, result))

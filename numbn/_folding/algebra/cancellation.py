@@ -53,7 +53,7 @@ def _sizes(norm: ScaleShift) -> tuple[Array, Array]:
 
 
 def _most_growth(dtype: np.dtype[Any]) -> float:
-    """A fold may cost a type a third of its digits."""
+    """Return the factor by which errors may grow. It costs the type a third of its digits."""
     return float(2 ** ((finfo(dtype).nmant + 1) / 3))
 
 

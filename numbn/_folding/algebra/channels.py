@@ -12,7 +12,7 @@ FLATTEN_ORDERS = ("channels_first", "channels_last")
 
 
 def per_output(values: Array, outputs: tuple[int, ...]) -> Array:
-    """Return one of a norm's `values` for each output of a layer, in a row."""
+    """Spread a norm's per-channel `values` over a layer's outputs, as a flat vector."""
     shape = _without_ones(values.shape)
     if values.ndim == 0:
         return np.full(math.prod(outputs), values)

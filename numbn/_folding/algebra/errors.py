@@ -1,4 +1,4 @@
-"""The refusals of folding."""
+"""The errors that are raised when a fold is refused."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ class FoldError(ValueError):
 
 
 class ShiftError(FoldError):
-    """The shift cannot move, but the scale could. `reason` leaves out the advice on how."""
+    """Raised when only the shift cannot be folded. `reason` is the message without its advice."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)

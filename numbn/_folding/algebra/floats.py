@@ -29,11 +29,12 @@ def rounded(values: ArrayLike, dtype: np.dtype[Any], what: str) -> Array:
     """Round float64 `values` to `dtype` in one step, with float32 subnormals flushed to zero."""
     with np.errstate(all="ignore"):
         result = np.array(_nearest(values, dtype) if dtype.name == "bfloat16" else values, dtype)
-        _settle(result, what)
+        _check_and_flush(result, what)
     return result
 
 
-def _settle(result: Array, what: str) -> None:
+def _check_and_flush(result: Array, what: str) -> None:
+    """Refuse a result that is not finite, and set its float32 subnormals to zero."""
     magnitude = np.abs(result)
     if not np.isfinite(magnitude.max(initial=0)):
         raise FoldError(f"the folded {what} is not finite in {result.dtype.name}")
@@ -54,7 +55,7 @@ def multiply(weight: Array, scale: Array, *, out: Array) -> None:
         np.multiply(weight, scale, out=out, dtype=np.float64)  # NumPy's own casts round once
         with np.nditer(out, op_flags=["readwrite"], **in_blocks) as blocks:
             for block in blocks:
-                _settle(block, "weight")  # type: ignore[arg-type]
+                _check_and_flush(block, "weight")  # type: ignore[arg-type]
 
 
 def _nearest(values: ArrayLike, bfloat16: np.dtype[Any]) -> Array:

@@ -1,4 +1,4 @@
-"""Which axis of a weight is which."""
+"""The layouts of weights: which axes hold the input channels, the outputs and the kernel."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a batch norm is at inference."""
+"""The per-channel scale and shift that a batch norm computes at inference."""
 
 from typing import Any, Self
 

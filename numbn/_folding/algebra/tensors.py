@@ -24,7 +24,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def to_tensor(array: Array, *, copy: bool = True) -> torch.Tensor:
-    """Without `copy`, the array must be neither read-only nor reversed: PyTorch takes neither."""
+    """Return `array` as a tensor. Without `copy`, it must be neither read-only nor reversed."""
     if copy:
         array = np.array(array, order="C")
     if array.dtype.type.__module__ == "ml_dtypes":

@@ -36,9 +36,10 @@ def check_scaled_inputs(taps: Array, norm: ScaleShift, layout: Layout, flatten: 
 
 
 def check_shift(weight: Array, norm: ScaleShift, shift: Array) -> None:
-    """A tiny scale leaves a huge `shift`, which magnifies what the weight loses to underflow.
+    """Refuse a partial fold whose tiny scale leaves too large a `shift` behind.
 
-    That must stay below the rounding error of the old weight times the old shift.
+    That shift magnifies what the weight loses to underflow. The loss must stay below the rounding
+    error of the old weight times the old shift.
     """
     largest_weight, old_shift, new_shift = (
         float(np.abs(values).max()) for values in (weight, norm.shift, shift)

@@ -14,7 +14,7 @@ _NNABLA_CHANNEL_LAST = {"conv": "o...i", "deconv": "i...o"}
 
 
 class Clues(NamedTuple):
-    """What a file shows of a layer, and of a norm that is said to be beside it."""
+    """The names and shapes of a layer and its norm, from which the layer's kind is inferred."""
 
     framework: str
     layer: LayerKeys
@@ -69,7 +69,7 @@ class Clues(NamedTuple):
         return None
 
     def might_be_conv(self) -> bool:
-        """Say whether only its name speaks for a deconv. Blocks so named often hold convs too."""
+        """Say whether only its name suggests a deconv. Blocks with such names often hold convs."""
         if self.layer.kind or self.layout("conv").axes == self.layout("deconv").axes:
             return False
         return self.feeds_norm("conv") and not self._has_even_kernel()

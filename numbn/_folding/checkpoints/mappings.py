@@ -23,7 +23,7 @@ from .formats import Edit, Entry, Source, Variables
 from .kinds import Clues, stated_layout
 from .matching import Match, match_pairs
 from .naming import LayerKeys, NormKeys, maybe_saved_last, renumbering, split_last, take_inventory
-from .plan import ASK_FOR_MISSING, Pair, Pairing, PlanLike, read_plan
+from .plan import ASK_FOR_MISSING, Pair, Plan, PlanLike, read_plan
 from .report import FoldedPair, Report
 
 
@@ -58,14 +58,14 @@ def weights(
 
 def fold_by_plan(
     source: Source,
-    plan: Pairing,
+    plan: Plan,
     keep_norms: bool,
     progress: Callable[[str], None],
 ) -> tuple[Edit, Report]:
     """Return the edit that folds all the pairs of `plan`, or refuse if one cannot be folded."""
     inventory = take_inventory(source.outlines, source.labels, plan.framework)
     matches = match_pairs(plan.pairs, inventory)
-    folder = _Folder(source, inventory.framework, keep_norms)
+    builder = _EditBuilder(source, inventory.framework, keep_norms)
     paired = {key for match in matches for key in match.norm.keys}
     may_be_cut = set() if plan.whole else maybe_saved_last(source.labels)
     folded = []
@@ -77,14 +77,14 @@ def fold_by_plan(
                     f"the array {unknown[0]!r} plays an unknown part, so no fold is safe"
                 )
             _check_nothing_is_cut_off(match, source, may_be_cut)
-            folded.append(folder.fold(match))
+            folded.append(builder.fold(match))
     if inventory.framework == "keras":
         removed = {pair.norm for pair in folded if pair.norm_removed}
-        folder.edit.moved = renumbering(source.outlines, source.labels, removed)
+        builder.edit.moved = renumbering(source.outlines, source.labels, removed)
 
     done = {pair.norm for pair in folded}
     kept = {name: "no pair names it" for name in inventory.norms if name not in done}
-    return folder.edit, Report(inventory.framework, keep_norms, folded, kept)
+    return builder.edit, Report(inventory.framework, keep_norms, folded, kept)
 
 
 def _check_nothing_is_cut_off(match: Match, source: Source, may_be_cut: set[str]) -> None:
@@ -106,8 +106,8 @@ def _check_nothing_is_cut_off(match: Match, source: Source, may_be_cut: set[str]
     )
 
 
-class _Folder:
-    """Collects the edit, pair by pair."""
+class _EditBuilder:
+    """Folds one pair after another, and collects the changes to the arrays in `edit`."""
 
     def __init__(self, source: Source, framework: str, keep_norms: bool) -> None:
         self.edit = Edit()
@@ -116,7 +116,11 @@ class _Folder:
         self._keep_norms = keep_norms
 
     def fold(self, match: Match) -> FoldedPair:
-        pair, layer, norm = match.pair, match.layer, _settled(match.norm, match.pair.missing)
+        pair, layer, norm = (
+            match.pair,
+            match.layer,
+            _with_gamma_or_beta(match.norm, match.pair.missing),
+        )
         outlines, load = self._source.outlines, self._source.load
         weight = as_floats(load(layer.weight), "weight")
         bias = load(layer.bias) if layer.bias in outlines else None
@@ -217,8 +221,8 @@ class _Folder:
         self.edit.changed[key] = lambda: array
 
 
-def _settled(norm: NormKeys, missing: str | None) -> NormKeys:
-    """Return `norm` with no doubt left about which array is which."""
+def _with_gamma_or_beta(norm: NormKeys, missing: str | None) -> NormKeys:
+    """Tell gamma from beta in a Keras norm with three arrays, by which one is `missing`."""
     if not norm.gamma_or_beta:
         return norm
     if missing == "gamma":

@@ -20,7 +20,7 @@ class Match(NamedTuple):
 
     @property
     def title(self) -> str:
-        """How messages refer to it. A pattern alone would not tell which match is meant."""
+        """The name of this match in messages. For a pattern, it adds the layer that matched."""
         return self.pair.title + (f" at {self.layer.name!r}" if "*" in self.pair.layer else "")
 
 

@@ -57,13 +57,13 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Pairing:
+class Plan:
     framework: str | None
     pairs: list[Pair]
     whole: bool  # the user says that a Keras file is no shard
 
 
-def read_plan(plan: PlanLike) -> Pairing:
+def read_plan(plan: PlanLike) -> Plan:
     """Check a plan, given as a mapping or as the path of a JSON file."""
     if isinstance(plan, Mapping):
         return _parse(plan)
@@ -182,7 +182,7 @@ def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _parse(document: Any) -> Pairing:
+def _parse(document: Any) -> Plan:
     version = tidied(document.get("version")) if isinstance(document, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise FoldError(f"the plan has version {version}, which needs a newer numbn")
@@ -192,7 +192,7 @@ def _parse(document: Any) -> Pairing:
         raise FoldError(_NO_PAIRS)
     shared = {name: fields[name] for name in _SHARED_FIELDS if name in fields}
     pairs = [_parse_pair(n, entry, shared) for n, entry in enumerate(fields["pairs"], start=1)]
-    return Pairing(fields.get("framework"), pairs, fields.get("whole", False))
+    return Plan(fields.get("framework"), pairs, fields.get("whole", False))
 
 
 def _parse_pair(number: int, entry: Any, shared: dict[str, Any]) -> Pair:

@@ -1,4 +1,4 @@
-"""What a fold of weights did."""
+"""The report of a fold of weights, and its form as JSON."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -10,7 +10,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class FoldedPair:
-    """A norm that was folded, by the full names of the weights that went in."""
+    """A layer and the norm that was folded into it, by their full names in the input."""
 
     layer: str
     norm: str

@@ -103,7 +103,7 @@ def suggest(
 
 
 class _Guess(NamedTuple):
-    """That `norm` follows the layer of `clues`."""
+    """A guess that `norm` follows the layer of `clues`."""
 
     norm: NormKeys
     clues: Clues
@@ -119,7 +119,7 @@ class _Guess(NamedTuple):
 
     @property
     def family(self) -> str:
-        """Blocks whose paths differ only in their numbers are taken to share their data flow."""
+        """The block's path without its numbers. Blocks of one family are taken to be alike."""
         return re.sub(r"\d+", "#", split_last(self.norm.aliases[0])[0])
 
     def shows_direction(self, usual_widths: set[int]) -> bool:

@@ -1,4 +1,7 @@
-"""A neutral view of a graph, the rules that fold its norms, and what an adapter builds on."""
+"""A graph that is independent of any format, and the rules that fold its norms.
+
+An adapter reads its format into this *neutral view*, gives each node a role, and writes it back.
+"""
 
 from .constants import (
     ARITHMETIC,

@@ -162,7 +162,7 @@ def _mark_changed(values: Iterable[Value]) -> None:
 
 
 def _norms_in(node: Node) -> list[str]:
-    """Name the norms that `node` stands for. A product next to a real norm is part of that."""
+    """Name the norms in `node` for the report. A vector product counts only if there is none."""
     parts = node, *node.absorbed
     norms = [part.name for part in parts if part.listed_as == "norm"]
     return norms or [part.name for part in parts if part.listed_as][:1]

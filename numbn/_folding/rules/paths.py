@@ -1,4 +1,4 @@
-"""The ways from a scaling to the nodes that can take it in, and the guards along them.
+"""Walks from a scaling to the nodes that it can fold into, and the checks along them.
 
 A walk changes nothing. It crosses only values with one consumer and ends at the first layer or
 scaling, so the walks of a sweep do not overlap, and a sweep takes time linear in the graph.
@@ -38,6 +38,7 @@ class Ascent(NamedTuple):
 
 
 def producers(node: Node, scaling: Scaling) -> Ascent:
+    """Walk back from `node`, and send its shift along the paths where it adds the fewest biases."""
     root = _Step(node.inputs[0], Channels.of(scaling), share=1)
     steps, pending = [], [root]
     while pending:
@@ -75,7 +76,7 @@ def input_statistics(node: Node, scaling: Scaling) -> Iterator[tuple[str, Array,
 
 
 def _parts(step: _Step, scaling: Scaling) -> list[_Step]:
-    """Go back through the node of a `step`. At a path's end, place the channels there."""
+    """Return a step for each input of a step's node, or none if that node can take the scaling."""
     node, channels, shape = step.node, step.channels, step.value.shape
     shapes = [value.shape for value in node.inputs]
     match role := node.role:
@@ -140,6 +141,7 @@ class Descent(NamedTuple):
 
 
 def consumer(node: Node, scaling: Scaling) -> Descent:
+    """Walk forward from `node` to the layer that reads its output."""
     value, channels = node.output, Channels.of(scaling)
     clamps: dict[Node, Channels] = {}
     paddings: list[Node] = []
@@ -188,7 +190,7 @@ def _stops_shift(node: Node, channels: Channels, scaling: Scaling) -> bool:
 
 
 def _sole_consumer(value: Value) -> Node:
-    """The guard on every value whose contents a fold changes: nothing else may see it."""
+    """Return the one reader of a value that a fold would change. Refuse if another could see it."""
     if value.pinned:
         raise FoldError(f"{value.name!r} {value.pinned}")
     if len(value.consumers) != 1 or sum(value.consumers.values()) != 1:

@@ -1,4 +1,4 @@
-"""What a node does, in terms that no format owns. Every axis is counted from the end."""
+"""The roles that say what a node computes, in any format. Every axis is counted from the end."""
 
 import math
 from collections.abc import Iterable
@@ -222,7 +222,7 @@ class Concat:
 
     @classmethod
     def of(cls, axis: int, parts: Iterable[Shape]) -> Self:
-        """Any one of the `parts` can tell the rank."""
+        """Count `axis` from the end, by the rank of any of the `parts` whose shape is known."""
         return cls(from_end(axis, next(filter(None, parts), None)))
 
 
@@ -239,9 +239,9 @@ class Sum:
 
 @dataclass(frozen=True)
 class Resample:
-    """Makes each element from some that differ from it only along `axes`: a pool, resize or pad.
+    """A pool, resize or pad, which combines or copies elements only along `axes`.
 
-    It takes their `maximum`, or else an average whose weights add up to one, as those of a copy do.
+    Each output is a `maximum` of inputs, or else a weighted average. A copy counts as an average.
     """
 
     axes: tuple[int, ...]
@@ -317,7 +317,7 @@ def along(values: Array, axis: int | None) -> Array:
 
 
 def _stored_factor(values: Array, dtype: np.dtype[Any]) -> Array:
-    """Round a product of scales. Two small factors can fit in a type where theirs does not."""
+    """Round a product of scales, or refuse if it underflows in `dtype`."""
     result = rounded(values, dtype, "scale")
     if (np.abs(result - values) > np.abs(values) / 256).any():  # the coarsest type errs by 2⁻⁸
         raise FoldError(f"the merged scale is too small for {dtype.name}")

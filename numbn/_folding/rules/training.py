@@ -1,4 +1,4 @@
-"""From inference to training: each norm measures the statistics that it used to look up."""
+"""Rewriting a graph so that each norm uses its batch's statistics, and not its stored ones."""
 
 import math
 from abc import abstractmethod
@@ -43,7 +43,7 @@ class Estimate:
 
 
 class TrainingWriter(Writer):
-    """What a writer needs to know besides, if its format is to be trained."""
+    """A writer with the further operations that a training graph needs."""
 
     @abstractmethod
     def cast(self, x: str, y: str, source: np.dtype[Any], target: np.dtype[Any]) -> None: ...

@@ -81,7 +81,7 @@ def check_same_type(inputs: Iterable[Value], output: Value) -> None:
 
 
 class Reading(NamedTuple):
-    """An adapter's verdict on a node."""
+    """The role that an adapter finds for a node, with its data inputs and its constants."""
 
     role: Role
     inputs: list[str]
@@ -151,7 +151,7 @@ class Graph:
             output.shape = refined(output.shape, shape)
 
     def absorb(self, node: Node, follower: Node, role: Role) -> None:
-        """Let `node` stand for itself and `follower`. Unless rewritten, both are written as is."""
+        """Give `node` a `role` that includes `follower`. If no fold changes it, both stay."""
         node.role, follower.role = role, None
         node.absorbed.append(follower)
         node.output = follower.output

@@ -1,4 +1,4 @@
-"""From the neutral view back to a format."""
+"""Writing the neutral view back to a format."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -11,7 +11,7 @@ from .view import Graph, Node
 
 
 class Writer(ABC):
-    """Builds a new `model`, node by node, once `graph` has lost every node that it will lose.
+    """Builds a new `model`, node by node. All removals from `graph` must be done by then.
 
     Values go by name: `x` is an input, and `y` an output.
     """
@@ -44,7 +44,7 @@ class Writer(ABC):
         """Return the model."""
 
     def begin(self, node: Node) -> None:  # noqa: B027
-        """Note that the next nodes stand in for `node`, and should run where it ran."""
+        """Note that the next nodes replace `node`, and should run on its device."""
 
 
 def write_folded(graph: Graph, model: Any, writer_type: type[Writer]) -> Any:

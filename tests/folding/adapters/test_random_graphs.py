@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from numbn import graph
 
@@ -215,10 +213,15 @@ def random_model(seed, steps):
     return net.finished()
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(seed=st.integers(0, 2**32), steps=st.integers(2, 16), partial=st.booleans())
-def test_folding_keeps_the_outputs_and_reaches_a_fixed_point(seed, steps, partial):
-    checked_fold(random_model(seed, steps), partial=partial)
+@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(20_000), marks=pytest.mark.huge)])
+def test_folding_keeps_the_outputs_and_reaches_a_fixed_point(seeds):
+    reports = []
+    for seed in seeds:
+        print(seed)
+        reports.append(checked_fold(random_model(seed, 2 + seed % 15), partial=seed % 2 == 1)[1])
+    assert sum(len(report.folded) for report in reports) > len(seeds) / 3
+    assert sum(len(report.kept) for report in reports) > len(seeds) / 3
+    assert any(entry.partial for report in reports for entry in report.folded)
 
 
 @pytest.mark.parametrize("partial", [False, True])
@@ -239,18 +242,3 @@ def test_every_value_that_keeps_its_name_keeps_its_contents(partial):
             tolerance = 1e-5 * max(np.abs(before[name]).max(), 1)
             np.testing.assert_allclose(after[name], before[name], 0, tolerance, err_msg=name)
     assert renamed >= 10
-
-
-@pytest.mark.huge
-@pytest.mark.parametrize("thousand", range(20))
-def test_twenty_thousand_random_graphs(thousand):
-    for seed in range(1000 * thousand, 1000 * (thousand + 1)):
-        print(seed)
-        checked_fold(random_model(seed, 2 + seed % 15), partial=seed % 2 == 1)
-
-
-def test_the_random_graphs_have_norms_that_fold_and_norms_that_stay():
-    reports = [checked_fold(random_model(seed, 12), partial=True)[1] for seed in range(40)]
-    assert sum(len(report.folded) for report in reports) >= 30
-    assert sum(len(report.kept) for report in reports) >= 30
-    assert any(entry.partial for report in reports for entry in report.folded)

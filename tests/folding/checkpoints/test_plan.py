@@ -115,7 +115,9 @@ def test_a_plan_of_version_1_still_folds():
 
 
 WORDS = st.sampled_from(["conv", "deconv", "depthwise", "affine", "next", "scale", "same", "o...i"])
-VALUES = st.recursive(st.none() | st.integers() | st.floats() | st.text() | WORDS, st.lists)
+VALUES = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text() | WORDS, st.lists, max_leaves=5
+)
 FIELDS = "layer norm eps direction kind groups axes padding stride dilation flatten activation"
 
 

@@ -114,7 +114,7 @@ def norm_arguments(node: Node) -> tuple[str, str | None, str, str, str, float]:
 
 
 def _pool(node: Node) -> Resample:
-    """TensorFlow leaves the padding out of an average."""
+    """Read a pool. TensorFlow leaves the padding out of an average, so a shift can pass."""
     window, strides = attribute(node.source, "ksize"), attribute(node.source, "strides")
     axes = [axis for axis in range(-len(window), 0) if (window[axis], strides[axis]) != (1, 1)]
     if attribute(node.source, "padding") == b"EXPLICIT":  # which only a max pool has

@@ -94,7 +94,7 @@ class Writer(TrainingWriter):
         self._add("Mean", [x, indices], y, T=_WIDE, Tidx=_INDEX).attr["keep_dims"].b = True
 
     def expose(self, name: str, dtype: np.dtype[Any]) -> None:
-        """Any node of a GraphDef can be fetched."""
+        """Do nothing, since any node of a GraphDef can be fetched."""
 
     def finish(self) -> GraphDef:
         # TensorFlow refuses a graph that asks to place a node beside one that is gone.
@@ -113,7 +113,7 @@ class Writer(TrainingWriter):
         return data + self._controls([name[1:] for name in source.input if name.startswith("^")])
 
     def _controls(self, names: list[str]) -> list[str]:
-        """Waiting for a constant means nothing, so such an edge goes when its constant does."""
+        """Return the control inputs for `names`, without those of constants that were removed."""
         producers = ((name, self.graph.values[name].producer) for name in names)
         return [f"^{name}" for name, producer in producers if producer and not producer.removed]
 

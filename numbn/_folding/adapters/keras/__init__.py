@@ -14,7 +14,7 @@ __all__ = ["files", "fold"]
 
 
 def fold(saved: Saved, outputs: list[str], partial: bool) -> tuple[Saved, Report]:
-    """Fold the model in place: it is ours, as only `files.load` makes one."""
+    """Fold the model in place. That is safe, as it always comes fresh from `files.load`."""
     if partial:
         raise FoldError("a partial fold leaves a shift behind, and Keras has no layer for that")
     graph = read(saved.model, outputs)

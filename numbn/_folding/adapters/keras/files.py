@@ -5,15 +5,15 @@ import shutil
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
 
-from ...algebra import FoldError, about
+from ...algebra import FoldError
 from ...rules import MALFORMED
+from ...untrusted import check_declared_size, check_regular, reading
 from . import hdf5, limits
 from .storage import ByName, ByPosition, Storage
 from .topology import Model, parse
@@ -69,25 +69,15 @@ def save(saved: Saved, path: Path, *, external: bool) -> list[Path]:
     return []
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    if not path.is_file():
-        path.stat()  # raises if there is nothing at all
-        raise FoldError(f"{path}: it is not a regular file")
-    with about(str(path)):
-        try:
-            yield
-        except (FoldError, MemoryError, PermissionError):
-            raise
-        except Exception as error:  # zipfile and HDF5 raise errors of every class
-            cause = str(error).partition("\n")[0][:160]
-            raise FoldError(f"it is truncated, damaged or no Keras model ({cause})") from error
+def _reading(path: Path) -> AbstractContextManager[None]:
+    check_regular(path)
+    return reading(path, "no Keras model")
 
 
 def _load_archive(path: Path, stack: ExitStack) -> Saved:
     archive = stack.enter_context(zipfile.ZipFile(path))
     size = path.stat().st_size
-    limits.check_declared(sum(member.file_size for member in archive.infolist()), size)
+    check_declared_size(sum(member.file_size for member in archive.infolist()), size)
     for name in (_CONFIG, _WEIGHTS):
         if name not in archive.namelist():
             raise FoldError(f"the archive has no {name}")

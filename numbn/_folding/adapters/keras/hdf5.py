@@ -9,6 +9,7 @@ import h5py
 
 from ... import hdf5
 from ...algebra import Array
+from ...untrusted import check_declared_size
 from . import limits
 
 
@@ -50,7 +51,7 @@ def read(file: h5py.File, file_size: int) -> Group:
         else:
             groups[parent].members[name] = Dataset(file, path, item.shape)
             declared += math.prod(item.shape) * item.dtype.itemsize
-            limits.check_declared(declared, file_size)
+            check_declared_size(declared, file_size)
     return groups[""]
 
 
@@ -59,7 +60,7 @@ def _attributes(source: h5py.Group) -> dict[str, Any]:
 
 
 def _attribute(source: h5py.Group, name: str) -> Any:
-    """Text goes back as bytes if it was stored so: Keras up to 2.4 reads nothing else."""
+    """Read an attribute. Text stored as bytes stays bytes, as Keras up to 2.4 needs that."""
     value = source.attrs[name]
     if not isinstance(value, str):
         return value

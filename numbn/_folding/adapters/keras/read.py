@@ -14,8 +14,8 @@ _SHARED = "it belongs to another model too"
 _AFTER_TRAINING = "it may run after a call with training=True, which Keras 3 passes on to it"
 
 
-class Step(NamedTuple):
-    """The source of a node. A call of a layer may take several."""
+class Origin(NamedTuple):
+    """The layer that a node comes from. One call may become several nodes, one for each stage."""
 
     layer: Layer
     stage: Stage
@@ -61,7 +61,7 @@ class _Builder:
         self._taken: Counter[str] = Counter()
 
     def add(self, model: Model, given: str | None = None, obstacle: str = "") -> list[str]:
-        """Add a model's layers and return its outputs. Unless its input is `given`, these stay."""
+        """Add a model's layers and return its outputs, which are pinned if no input is `given`."""
         layers = [*filter(None, [model.unlisted_input]), *model.layers]
         calls = [call for layer in layers for call in layer.calls]
         for call in calls:
@@ -110,8 +110,8 @@ class _Builder:
         writes = [[self._fresh(f"{layer.path}:{stage}")] for stage in early]
         writes.append([name for _, name in sorted(self._names[call].items())])
         for stage, names in zip((*early, last), writes, strict=True):
-            step = Step(layer, stage, obstacle)
-            self.nodes.append(Node(layer.path, layer.entry["class_name"], step, reads, names))
+            origin = Origin(layer, stage, obstacle)
+            self.nodes.append(Node(layer.path, layer.entry["class_name"], origin, reads, names))
             reads = names
         if call.training:
             self.training.append(self.nodes[-1])

@@ -30,7 +30,7 @@ _OPERATORS = {  # `a + b` and `a - b` in Keras 2
 
 @dataclass(eq=False, slots=True)
 class Tensor:
-    """A place where the config names an output of a call."""
+    """A reference in the config to an output of a layer's call."""
 
     reference: list[Any]  # it starts with the layer's name, and the numbers of the call and output
     wrapper: Json = None  # Keras 3 puts one around the reference
@@ -232,7 +232,7 @@ def _distributed_layer(entry: Json) -> Json:
 
 
 def _identity(entry: Json) -> str:
-    """Keras may mark only the later ones of an object's entries as shared."""
+    """Return a key that all entries of one object have. Keras may mark only some as shared."""
     config = entry["config"]
     return repr((entry["class_name"], isinstance(config, dict) and config.get("name")))
 

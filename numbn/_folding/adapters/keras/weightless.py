@@ -75,7 +75,7 @@ def _spatial_axes(layer: Layer) -> tuple[int, ...]:
 
 
 def output_shape(layer: Layer, shapes: list[Shape]) -> Shape:
-    """Return the rank at least, if it can be told. Keras 2 counts a norm's axis from the front."""
+    """Return what is known of the output's shape. Keras 2's norms need at least the rank."""
     if not layer.inner:
         return _output_shape(layer, shapes)
     shape = _output_shape(layer, [shape and shape[1:] for shape in shapes])  # of one time step

@@ -1,4 +1,4 @@
-"""Editing a Keras model until it is what the neutral view describes."""
+"""Editing a Keras model's config and weights to match the folded neutral view."""
 
 from collections import defaultdict
 from collections.abc import Collection

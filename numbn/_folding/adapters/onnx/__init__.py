@@ -8,10 +8,12 @@ read        The roles of its nodes, with `resampling` for pools, resizes and pad
             `quantized` for weights behind a DequantizeLinear.
 write       The scope, as the rules have left it.
 folding     Those steps, for every scope.
+
+`training` and `recalibration` work on a model's norms, and `verification` compares two models.
 """
 
 from .folding import fold, fold_frozen
 from .recalibration import recalibrate
 from .training import to_training
 
-__all__ = ["files", "fold", "fold_frozen", "recalibrate", "samples", "to_training"]
+__all__ = ["files", "fold", "fold_frozen", "recalibrate", "samples", "to_training", "verification"]

@@ -151,7 +151,7 @@ def _stored(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Model) -> 
 
 
 def _dense(values: Array, indices: Array, *, shape: tuple[int, ...]) -> Array:
-    """A sparse tensor gives each value's place as a flat index, or as a row of coordinates."""
+    """Expand a sparse tensor, whose `indices` are flat or are rows of coordinates."""
     array = np.zeros(shape, values.dtype)
     array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, shape)] = values
     return array

@@ -58,7 +58,7 @@ def _fold(scope: Scope, outer: Constants, partial: bool) -> tuple[Report, bool]:
 
 
 def _read_and_fold_subgraphs(scope: Scope, outer: Constants, partial: bool) -> list[Report]:
-    """All that needs the scope's constants. They end here, so that a replaced weight is freed."""
+    """Do the steps that need the scope's constants, so that those are freed before it folds."""
     constants = constants_of(scope, outer)
     classify(scope, constants)
 

@@ -54,7 +54,7 @@ class Model:
         return model
 
     def like(self, source: "onnx.ModelProto | Model") -> Any:
-        """Return this model in the form of `source`. A message takes its data over."""
+        """Return this model in the class of `source`. For a message, the data moves into it."""
         if isinstance(source, Model):
             return self
         stubs = [(t, self._data[protos.location(t)]) for t in self.stubs()]

@@ -228,7 +228,7 @@ def _broadcast_size(*arrays: Array) -> int:
 
 
 def _product_cost(a: Array, b: Array) -> int:
-    """At least the result's size. For long sums it is more, since they take time."""
+    """Return the cost of a matrix product: the size of its result, and more for long sums."""
     terms = a.shape[-1] or 1
     rows, columns = (count([n or 1 for n in x.shape]) // terms for x in (a, b))
     return a.size + b.size + rows * columns * math.ceil(terms / 64)

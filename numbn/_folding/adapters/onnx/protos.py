@@ -1,4 +1,4 @@
-"""Small questions about ONNX messages."""
+"""Helpers that read and edit ONNX's protobuf messages."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -40,14 +40,14 @@ def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
 
 
 def copy_of(message: Message) -> Message:
-    """A message never gives back the memory of what was cleared from it. Its copy lacks that."""
+    """Copy a message. That also frees what was cleared from it, which protobuf never does."""
     copy = type(message)()
     copy.CopyFrom(message)
     return copy
 
 
 def lists_initializers_as_inputs(model: onnx.ModelProto) -> bool:
-    """Before IR version 4 every initializer had to be an input, and that made it no variable."""
+    """Say whether every initializer is listed as an input yet constant, as before IR version 4."""
     return model.ir_version < 4
 
 

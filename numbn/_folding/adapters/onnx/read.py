@@ -170,7 +170,7 @@ class _Reader:
         return Scaling.of_norm(norm, from_end(1, x.shape), x.shape)
 
     def _shape_that_consumers_need(self, name: str) -> Shape:
-        """After an unknown operator, only the next layer can tell the rank."""
+        """Infer a value's rank from the layer that reads it, as after an unknown operator."""
         layers = ["Conv", "ConvTranspose", *["Gemm"] * (self.opset < _GEMM_OF_ANY_RANK)]
         for consumer in self.graph.values[name].consumers:
             if consumer.op in layers and consumer.reads[0] == name:

@@ -26,12 +26,12 @@ def infer(scope: Scope, settings: Mapping[str, Array]) -> None:
 
     `settings` has the contents of values that tell a node its axes, sizes or scales.
     """
-    outline = _outline(scope, settings)
+    skeleton = _skeleton(scope, settings)
     with suppress(*_FAILURES):  # without shapes fewer norms fold, and none wrongly
-        outline = onnx.shape_inference.infer_shapes(outline, data_prop=True)
+        skeleton = onnx.shape_inference.infer_shapes(skeleton, data_prop=True)
 
-    stored = map(_described, outline.graph.initializer)
-    for info in (*stored, *outline.graph.input, *outline.graph.value_info):
+    stored = map(_described, skeleton.graph.initializer)
+    for info in (*stored, *skeleton.graph.input, *skeleton.graph.value_info):
         tensor = info.type.tensor_type
         if tensor.elem_type:
             scope.types[info.name] = tensor.elem_type
@@ -68,19 +68,19 @@ def _is_guess(node: Node, scope: Scope, settings: Mapping[str, Array]) -> bool:
     return False
 
 
-def _outline(scope: Scope, settings: Mapping[str, Array]) -> onnx.ModelProto:
+def _skeleton(scope: Scope, settings: Mapping[str, Array]) -> onnx.ModelProto:
     """Return the scope as a model of its own, in which large tensors are inputs.
 
     Recorded shapes go stale when users edit a model's inputs. So they are left out, except where
     nothing else is known: after an operator from outside the standard.
     """
     proto, body = scope.model.proto, scope.body
-    outline = onnx.ModelProto(
+    skeleton = onnx.ModelProto(
         ir_version=max(proto.ir_version, 4),
         opset_import=[helper.make_opsetid(*entry) for entry in scope.opsets.items()],
         functions=proto.functions if scope.is_main else (),
     )
-    graph, declared = outline.graph, {info.name: info for info in body.value_info}
+    graph, declared = skeleton.graph, {info.name: info for info in body.value_info}
     if isinstance(body, onnx.GraphProto):
         declared |= {info.name: info for info in body.output}
         constant = {node.name for node in scope.graph if node.op == INITIALIZER}
@@ -103,7 +103,7 @@ def _outline(scope: Scope, settings: Mapping[str, Array]) -> onnx.ModelProto:
             graph.node.append(node.source)
             if protos.domain_of(node.source):
                 graph.value_info.extend(declared[n] for n in node.writes if n in declared)
-    return outline
+    return skeleton
 
 
 def _value(node: Node) -> onnx.TensorProto | None:
@@ -112,7 +112,7 @@ def _value(node: Node) -> onnx.TensorProto | None:
 
 
 def _is_readable(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> bool:
-    """Inference reads the contents only of tensors that hold shapes or axes."""
+    """Say whether shape inference may need a tensor's contents, as of shapes and axes."""
     is_dense = isinstance(tensor, onnx.TensorProto)
     return is_dense and count(tensor.dims) < LARGE and protos.location(tensor) is None
 

@@ -1,24 +1,19 @@
 """What every format of weights file provides, and the limits on what it may hold."""
 
-import re
-import stat
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import ClassVar
 
 from ...._common import atomic_write
-from ...algebra import Array, FoldError, about
+from ...algebra import Array, FoldError
+from ...untrusted import check_declared_size, check_regular, first_sentence, reading
 from .edit import Edit
 from .source import Source, check_entries
 
 RECORD = "numbn"  # the name under which a folded file holds the record of its fold
 
 _MAX_BYTES = 32 << 30
-# Trained weights hardly compress. Only a small file may unpack to a large multiple of its size.
-_MAX_EXPANSION = 100
-_ALWAYS_ALLOWED = 1 << 30
 
 
 class Checkpoint(Source):
@@ -32,12 +27,10 @@ class Checkpoint(Source):
         self.path = path
         self.parts: list[Path] = []  # the other files that hold its arrays
         self.record: str | None = None
-        status = path.stat()
-        self._file_size = status.st_size
+        check_regular(path)
+        self._file_size = path.stat().st_size
         with self._reading(), ExitStack() as resources:
-            if not stat.S_ISREG(status.st_mode):
-                raise FoldError("it is not a regular file")
-            if status.st_size == 0:
+            if self._file_size == 0:
                 raise FoldError("the file is empty")
             self._check_size(self._file_size)
             self._open(resources)
@@ -57,7 +50,9 @@ class Checkpoint(Source):
         except Exception as error:  # on a full disk, the libraries raise errors of every class
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             reason = cause.strerror if isinstance(cause, OSError) else None
-            raise OSError(f"{output} could not be written: {reason or _gist(cause)}") from error
+            raise OSError(
+                f"{output} could not be written: {reason or first_sentence(cause)}"
+            ) from error
 
     def parts_of(self, output: Path, edit: Edit) -> list[Path]:
         """Return the files that `write` would put beside `output`."""
@@ -76,30 +71,9 @@ class Checkpoint(Source):
     def _drafting(self, output: Path) -> AbstractContextManager[Path]:
         return atomic_write(output)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        with about(str(self.path)):
-            try:
-                yield
-            except (FoldError, ImportError, MemoryError, PermissionError):
-                raise
-            except Exception as error:  # likewise on a damaged file
-                if "allocate memory" in str(error):
-                    raise MemoryError from error
-                raise FoldError(
-                    f"it is truncated, damaged or not in the {self.name} format ({_gist(error)})"
-                ) from error
+    def _reading(self) -> AbstractContextManager[None]:
+        return reading(self.path, f"not in the {self.name} format")
 
     def _check_size(self, declared: int, entries: int = 0) -> None:
-        limit = min(_MAX_BYTES, max(_ALWAYS_ALLOWED, _MAX_EXPANSION * self._file_size))
-        if declared > limit:
-            raise FoldError(
-                f"it declares {declared / 2**30:,.1f} GiB of data, over the limit of "
-                f"{limit / 2**30:.1f} GiB for a file of its size"
-            )
+        check_declared_size(declared, self._file_size, at_most=_MAX_BYTES)
         check_entries(entries)
-
-
-def _gist(error: BaseException) -> str:
-    """Return the first sentence of a library's message."""
-    return re.split(r"\n|\. ", str(error))[0][:160] or type(error).__name__

@@ -72,7 +72,7 @@ def save(path: Path, entries: Iterable[Entry], source: Checkpoint, metadata: dic
 
 
 def omitted_twins(metadata: Mapping[str, Any], stored: Collection[str]) -> dict[str, str]:
-    """Of tied tensors, the library's save_model stores one and maps the others' names to it."""
+    """Map each tied tensor that `save_model` left out to the one that it stored."""
     return {
         key: twin
         for key, twin in metadata.items()

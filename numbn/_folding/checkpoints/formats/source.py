@@ -1,4 +1,4 @@
-"""Named arrays, wherever they are kept. Their shapes are known before their numbers are read."""
+"""The base of weights files and mappings: named arrays whose shapes are known before loading."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

@@ -48,7 +48,7 @@ class Tree:
 
 
 def is_blank(leaf: Any) -> bool:
-    """Say whether `leaf` stands for the lack of an array."""
+    """Say whether `leaf` is None or an empty mapping, and so holds no array."""
     return leaf is None or isinstance(leaf, Mapping)
 
 

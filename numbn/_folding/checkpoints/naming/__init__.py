@@ -1,6 +1,6 @@
 """Finding the layers and norms among named arrays, and guessing which belong together."""
 
-from .couples import NAMING_RULES
+from .candidates import NAMING_RULES
 from .frameworks import FRAMEWORKS, take_inventory
 from .modules import Arrays, Inventory, LayerKeys, ModuleKeys, NormKeys, split_last
 from .renumbering import maybe_saved_last, renumbering

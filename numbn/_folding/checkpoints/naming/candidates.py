@@ -1,4 +1,4 @@
-"""The habits by which people name a layer and its norm."""
+"""Rules that propose pairs, from the usual ways of naming a layer and its norm."""
 
 import re
 from collections import Counter, defaultdict
@@ -24,13 +24,13 @@ _TIMM_BLOCKS = (  # the layers before a block's bn1, bn2, ...
 )
 
 
-class Couple(NamedTuple):
+class Candidate(NamedTuple):
     layer: LayerKeys
     norm: NormKeys
     doubt: str | None = None
 
 
-def _same_name(name_of: Callable[[ModuleKeys], str], inventory: Inventory) -> Iterator[Couple]:
+def _same_name(name_of: Callable[[ModuleKeys], str], inventory: Inventory) -> Iterator[Candidate]:
     """Pair conv2 with bn2: names that differ only in the word for what they are."""
     layers = defaultdict(list)
     for word in _LAYER_WORDS:
@@ -53,7 +53,7 @@ def _same_name(name_of: Callable[[ModuleKeys], str], inventory: Inventory) -> It
         counted = _COUNTED_NORM.fullmatch(split_last(name_of(norm))[1])
         uneven = counted and lengths[series(candidates[0])] != lengths[series(norm)]
         doubt = "the numbers may be out of step, as there are not as many such layers as norms"
-        yield Couple(candidates[0], norm, doubt if uneven else None)
+        yield Candidate(candidates[0], norm, doubt if uneven else None)
 
 
 def _contexts(word: str, name: str) -> list[tuple[str, str]]:
@@ -63,17 +63,17 @@ def _contexts(word: str, name: str) -> list[tuple[str, str]]:
     return [(parent + last[: m.start()], last[m.end() :]) for m in matches[:1] + matches[1:][-1:]]
 
 
-def _with_suffix(inventory: Inventory) -> Iterator[Couple]:
+def _with_suffix(inventory: Inventory) -> Iterator[Candidate]:
     """Pair conv_dw_3 with conv_dw_3_bn, and conv1 with conv1.norm."""
     layers = {layer.aliases[0]: layer for layer in inventory.layers.values()}
     if len(layers) == len(inventory.layers):
         for norm in inventory.norms.values():
             match = re.fullmatch(rf"(.*)[_./](?:{_NORM_WORD})", norm.aliases[0], re.IGNORECASE)
             if match and match[1] in layers:
-                yield Couple(layers[match[1]], norm)
+                yield Candidate(layers[match[1]], norm)
 
 
-def _next_in_sequence(inventory: Inventory) -> Iterator[Couple]:
+def _next_in_sequence(inventory: Inventory) -> Iterator[Candidate]:
     """Pair features.3 with features.4: neighbours in a numbered sequence."""
     for norm in inventory.norms.values():
         parent, last = split_last(norm.name)
@@ -81,10 +81,10 @@ def _next_in_sequence(inventory: Inventory) -> Iterator[Couple]:
             re.fullmatch(r"\d{1,9}", last)
             and (name := f"{parent}{int(last) - 1}") in inventory.layers
         ):
-            yield Couple(inventory.layers[name], norm)
+            yield Candidate(inventory.layers[name], norm)
 
 
-def _in_timm_block(inventory: Inventory) -> Iterator[Couple]:
+def _in_timm_block(inventory: Inventory) -> Iterator[Candidate]:
     """Pair conv_dw with bn2, by its place in a block of timm's MobileNets and EfficientNets."""
     blocks: dict[str, dict[str, NormKeys]] = defaultdict(dict)
     for norm in inventory.norms.values():
@@ -95,12 +95,12 @@ def _in_timm_block(inventory: Inventory) -> Iterator[Couple]:
         for names in _TIMM_BLOCKS:
             paths = {f"bn{n}": parent + name for n, name in enumerate(names, start=1)}
             if paths.keys() == norms.keys() and set(paths.values()) <= inventory.layers.keys():
-                yield from (Couple(inventory.layers[paths[bn]], norms[bn]) for bn in norms)
+                yield from (Candidate(inventory.layers[paths[bn]], norms[bn]) for bn in norms)
                 break
 
 
 # A rule is offered the norms that those before it left.
-NAMING_RULES: tuple[Callable[[Inventory], Iterator[Couple]], ...] = (
+NAMING_RULES: tuple[Callable[[Inventory], Iterator[Candidate]], ...] = (
     partial(_same_name, lambda module: module.aliases[0]),
     _with_suffix,
     partial(_same_name, lambda module: module.name),
