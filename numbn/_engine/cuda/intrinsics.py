@@ -319,8 +319,9 @@ def views(_: Any, pointer: Any) -> Any:
 # Shared memory holds tables of rows. A table begins at the byte `start`.
 
 
-def _cells(builder: Any, start: Any, row: Any, kind: Any) -> list[Any]:
-    """Pointers to the members of a row, whose LLVM type is `kind`."""
+def _cells(builder: Any, start: Any, row: Any, like: Any) -> list[Any]:
+    """Pointers to the members of a row that has the type of the tuple `like`."""
+    kind = like.type
     if (memory := builder.module.globals.get("numbn_shared")) is None:
         bytes_ = ir.ArrayType(ir.IntType(8), 0)
         memory = ir.GlobalVariable(builder.module, bytes_, "numbn_shared", _SHARED)
@@ -334,7 +335,7 @@ def _cells(builder: Any, start: Any, row: Any, kind: Any) -> list[Any]:
 @intrinsic
 def put_shared(_: Any, start: Any, row: Any, values: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        cells = _cells(builder, *arguments[:2], arguments[2].type)
+        cells = _cells(builder, *arguments)
         for cell, value in zip(cells, _members(builder, arguments[2]), strict=True):
             builder.store(value, cell)
         return context.get_dummy_value()
@@ -347,7 +348,7 @@ def get_shared(_: Any, start: Any, row: Any, like: Any) -> Any:
     """A row that has the length and the type of the tuple `like`."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        cells = _cells(builder, *arguments[:2], arguments[2].type)
+        cells = _cells(builder, *arguments)
         return context.make_tuple(builder, like, [builder.load(cell) for cell in cells])
 
     return like(types.int64, types.int64, like), generate

@@ -79,8 +79,8 @@ class Schedule:
         work, layout = self._work, self.layout
         form = work.element, layout.is_planar, layout.lanes, work.operation.is_masked
         named = *stage.values, "mask", *stage.settings
-        parameters = *layout.tiling, layout.spread, work.channels, *named
-        return Variant(len(stage.values), *form), parameters
+        sizes = *layout.tiling, layout.spread, work.channels
+        return Variant(len(stage.values), *form), (*sizes, *named)
 
     def _with_kinds(self, arrays: Names) -> tuple[Parameter, ...]:
         return *arrays, pack_kinds([self._work.kind_of(name) for name in arrays])
