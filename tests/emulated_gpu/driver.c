@@ -185,8 +185,8 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 
 int cuLibraryLoadData(Library **library, const char *code) {
     CALLED;
-    enum { TARGET = 49 };  // the second byte of the ELF header's flags
-    *(*library = malloc(sizeof(Library))) = (Library){1, (unsigned char)code[TARGET]};
+    enum { ABI = 8, FLAGS = 48 };  // in the ELF header. From ABI 8 on, the target is the flags' second byte
+    *(*library = malloc(sizeof(Library))) = (Library){1, (unsigned char)code[FLAGS + (code[ABI] >= 8)]};
     return memcmp(code, "\177ELF", 4) ? INVALID_VALUE : OK;
 }
 
