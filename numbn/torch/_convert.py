@@ -28,7 +28,9 @@ _STOCK: dict[type, type] = {
 _CLASS_BEFORE = "_class_before_numbn"  # of a norm that `sync=True` has given another
 _BEFORE_FREEZING = "_numbn_before_freezing"  # the mode last asked for, and the parameters' flags
 OLD_SITES = "_numbn_sites"  # of a norm that the last release fused and pickled
-_COPYING = "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__"
+# With its own way to copy itself, a module might copy methods that are bound to the original. With
+# its own way to find attributes, it might call other submodules than a site checks.
+_NOT_OVERRIDDEN = "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__", "__getattr__"
 
 
 def convert(
@@ -39,7 +41,8 @@ def convert(
     Each norm stays the same object of the same class, and only gets a `forward` of its own, which
     also takes `residual=` and `mask=`. So parameters, hooks, modes, optimizers and tools that look
     for norms by class all work as before. Copies and pickles stay converted. None of the model's
-    code is run. `report` says what became of each norm, and `revert` undoes it all.
+    code is run. `report` says what became of each norm, and `revert` undoes it all. A converted
+    module refers to itself, so after `del` it is freed by the garbage collector and not at once.
 
     A subclass with its own `forward` keeps it, and the `F.batch_norm` or `super().forward` inside
     goes to numbn. The `FrozenBatchNorm2d` of torchvision, timm and transformers is taken too.
@@ -62,6 +65,9 @@ def convert(
     again, and calls them one by one if either has a hook or has been swapped. So it does under
     `torch.func`, `torch.compile`, tracing, modes and saved-tensor hooks other than `recompute`'s,
     which include non-reentrant checkpointing, and while a norm synchronizes.
+
+    A fused ReLU does not save its output. If that is overwritten through `.data` or NumPy, the
+    gradient is still the ReLU's true one, where PyTorch would use the new values.
     """
     check_model(model)
     if process_group is not None and not sync:
@@ -82,10 +88,9 @@ def convert(
             vars(module).pop(OLD_SITES, None)
 
     for module in model.modules() if fuse else ():
-        # A class that copies itself in its own way might copy methods that are bound to another.
         kind = parametrize.type_before_parametrizations(module)
-        is_copied_as_usual = all(getattr(kind, n, 0) is getattr(object, n, 0) for n in _COPYING)
-        if is_copied_as_usual and not isinstance(module, BatchNorm) and (norms := _fusable(module)):
+        is_usual = all(getattr(kind, n, 0) is getattr(nn.Module, n, 0) for n in _NOT_OVERRIDDEN)
+        if is_usual and not isinstance(module, BatchNorm) and (norms := _fusable(module)):
             _install(module, Settings(fuse=True, norms=norms))
     return model
 
@@ -162,7 +167,9 @@ def is_converted(module: nn.Module) -> bool:
     if isinstance(module, Norm):
         return "forward" not in vars(module) or is_replaced(module, "forward")
     is_norm = isinstance(module, BatchNorm) or is_library_frozen(module)
-    return is_norm and SETTINGS in vars(module) and not why_not_convertible(module)
+    return (
+        is_norm and bool(_instances.replaced_in(vars(module))) and not why_not_convertible(module)
+    )
 
 
 def why_not_convertible(norm: nn.Module) -> str:
@@ -253,7 +260,7 @@ def _install(module: nn.Module, settings: Settings) -> None:
     elif isinstance(module, BatchNorm):
         for _, method in methods_of(kind, hidden=True):
             if copy := source.rewritten(method, frozenset([source.INSIDE]), False)[0]:
-                calls.inherited[method] = copy
+                calls.inherited[method] = method.__code__, copy
 
     methods: dict[str, Any] = {n: standing_for(getattr(kind, n), n, f) for n, f in new.items()}
     if kind.forward in USUAL_FORWARDS and not isinstance(module, Norm):

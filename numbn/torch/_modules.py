@@ -20,6 +20,8 @@ from ._private import BUFFERS, PARAMETERS
 
 # The attribute of a converted norm that takes its statistics over all processes.
 IS_SYNCHRONIZED = "_is_synchronized"
+_AFFINE, _RUNNING = {"weight", "bias"}, {"running_mean", "running_var", "num_batches_tracked"}
+_TENSORS = *_AFFINE, *_RUNNING
 
 
 def forward(
@@ -96,16 +98,20 @@ def run(
 ) -> Tensor:
     """Do what PyTorch's `forward` does, and then the activation."""
     norm._check_input_dim(input)
-    parameters, buffers = norm.__dict__[PARAMETERS], norm.__dict__[BUFFERS]
+    stored = norm.__dict__
+    parameters, buffers = stored[PARAMETERS], stored[BUFFERS]
     # `Module.__getattr__` takes as long as a small batch does. But tracers listen to it, and only
-    # it finds the tensors of a norm that is parametrized, pruned or a replica.
-    try:
+    # it finds the tensors of a norm that is parametrized, pruned, a replica or of another class.
+    if (
+        (is_direct or (type(input) is Tensor and not is_dynamo_compiling()))
+        and type(norm) in _KNOWN
+        and parameters.keys() == _AFFINE
+        and buffers.keys() == _RUNNING
+        and stored.keys().isdisjoint(_TENSORS)
+    ):
         gamma, beta = parameters["weight"], parameters["bias"]
         state = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-        is_found = type(input) is Tensor
-    except KeyError:
-        is_found = False
-    if not is_found:
+    else:
         gamma, beta = norm.weight, norm.bias
         state = norm.running_mean, norm.running_var, norm.num_batches_tracked
     mean, var, training, momentum = _begin(
@@ -138,13 +144,10 @@ def normalize_in(
     return _functional.normalize(tensors, training, momentum, eps, activation, is_direct, batches)
 
 
-def is_synchronized(norm: nn.Module) -> bool:
-    return isinstance(norm, _SYNCHRONIZED) or IS_SYNCHRONIZED in norm.__dict__
-
-
 def is_sharing(norm: Any) -> bool:
     """Return whether a call of `norm` now takes its statistics over several processes."""
-    if not (norm.training and is_synchronized(norm) and dist.is_available()):
+    is_synchronized = isinstance(norm, _SYNCHRONIZED) or IS_SYNCHRONIZED in norm.__dict__
+    if not (is_synchronized and norm.training and dist.is_available()):
         return False
     return dist.is_initialized() and dist.get_world_size(norm.process_group) > 1
 
@@ -286,3 +289,4 @@ class SyncBatchNorm(Norm):
 
 
 _SYNCHRONIZED = SyncBatchNorm, nn.SyncBatchNorm
+_KNOWN = {BatchNorm1d, BatchNorm2d, BatchNorm3d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d}

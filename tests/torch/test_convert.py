@@ -187,6 +187,19 @@ def test_a_norm_whose_class_is_changed_later_runs_that_ones_forward():
     assert not nbt.report(norm)[0].converted
 
 
+@pytest.mark.parametrize("where", ["class", "instance", "buffers"])
+def test_a_weight_that_is_put_in_front_of_the_parameter_is_used(where):
+    norm, x, weight = nbt.convert(nn.BatchNorm1d(3)), torch.randn(4, 3), torch.full((3,), 2.0)
+    if where == "class":
+        norm.__class__ = type("Sharded", (nn.BatchNorm1d,), {"weight": property(lambda _: weight)})
+    elif where == "instance":
+        vars(norm)["weight"] = weight
+    else:
+        del norm.weight
+        norm.register_buffer("weight", weight)
+    assert_close(norm(x), 2 * nn.BatchNorm1d(3)(x))
+
+
 def test_a_pickle_of_a_later_release_is_refused():
     norm = nbt.convert(nn.BatchNorm1d(3))
     norm._numbn = (2, *norm._numbn[1:])

@@ -3,7 +3,7 @@
 import ast
 import functools
 from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -122,7 +122,7 @@ def activation_of(step: Any, owner: Any, *, is_called: bool = True) -> Activated
     forward = getattr(type(step), "forward", None)
     if read := _FORWARDS.get(forward):
         return read(step)
-    inner = _only_step(forward) if type(forward) is FunctionType else None
+    inner = _only_step(forward, forward.__code__) if type(forward) is FunctionType else None
     return inner and activation_of(inner, step, is_called=is_called)
 
 
@@ -135,9 +135,8 @@ def follow(steps: Iterable[Any], owner: Any) -> tuple[Activated, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _only_step(forward: FunctionType) -> Step | None:
+def _only_step(forward: FunctionType, code: CodeType) -> Step | None:
     """Read a `forward` that only returns one call on its input, as libraries' activations do."""
-    code = forward.__code__
     tree = syntax_tree(forward) if code.co_argcount == 2 and len(code.co_names) <= 3 else None
     if isinstance(tree, ast.FunctionDef):
         match tree.body[bool(ast.get_docstring(tree)) :]:

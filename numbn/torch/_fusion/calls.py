@@ -26,8 +26,9 @@ from .activations import Step, follow
 Run = Callable[..., Tensor]  # takes a norm, an activation, `is_direct`, and the norm's arguments
 
 OWN_STEPS = Step("drop"), Step("act")  # of timm's frozen norm
-# For a method of a norm's base class, the copy of it that uses the kernels.
-inherited: dict[Any, Any] = {}
+_BUILTIN = "input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"
+# For a method of a norm's base class, its code and the copy of it that uses the kernels.
+inherited: dict[Any, tuple[Any, Any]] = {}
 
 
 def run_of(norm: Any) -> Run | None:
@@ -64,7 +65,7 @@ def sequential(self: nn.Sequential, input: Any) -> Any:
     for place, module in enumerate(modules, 1):
         if place <= done:
             continue
-        is_norm = module is not None and SETTINGS in module.__dict__
+        is_norm = SETTINGS in getattr(module, "__dict__", ()) and type(module) is not nn.Sequential
         if is_norm and (
             found := _fused(module, itertools.islice(modules, place, None), self, input)
         ):
@@ -92,14 +93,17 @@ def call_inside(
     """Stand for a call of `F.batch_norm`, or of a base class's `forward`, in a norm's own code."""
     run: Any = None
     if callee is F.batch_norm or callee is torch.batch_norm:
-        run = _functional_call if callee is F.batch_norm else _builtin_call
+        run = _functional_call
+        if callee is torch.batch_norm:
+            args, kwargs = _from_builtin(*args, **kwargs), {}
     else:
         if hasattr(callee, "__func__"):
             callee, args = callee.__func__, (callee.__self__, *args)
         if callee in USUAL_FORWARDS and args and args[0] is norm and not isinstance(norm, Norm):
             run, args = _modules.run, args[1:]
     if run is None:
-        return inherited.get(callee, callee)(*args, **kwargs), 0
+        code, copy = inherited.get(callee, (None, None))
+        return (copy if copy and callee.__code__ is code else callee)(*args, **kwargs), 0
     activation, count = NO_ACTIVATION, 0
     is_plain = not is_dynamo_compiling() and args and type(args[0]) in PLAIN
     if is_plain and is_direct(pack) and not _modules.is_sharing(norm):
@@ -141,19 +145,7 @@ def _functional_call(
     return _modules.normalize_in(norm, tensors, training, momentum, eps, activation, is_direct)
 
 
-def _builtin_call(
-    norm: nn.Module,
-    activation: Activated,
-    is_direct: bool,
-    input: Tensor,
-    weight: Any,
-    bias: Any,
-    running_mean: Any,
-    running_var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool,
-) -> Tensor:
-    tensors = input, weight, bias, running_mean, running_var, None, None
-    return _modules.normalize_in(norm, tensors, training, momentum, eps, activation, is_direct)
+def _from_builtin(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Put the arguments of `torch.batch_norm` in the order of `F.batch_norm`."""
+    x, weight, bias, mean, var, *options = *args, *(kwargs[n] for n in _BUILTIN[len(args) :])
+    return x, mean, var, weight, bias, *options[:3]

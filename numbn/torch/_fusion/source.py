@@ -15,7 +15,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -235,12 +235,14 @@ def _compiled(method: FunctionType, tree: ast.FunctionDef, values: dict[str, Any
     # Private names are mangled with the name of the innermost class, less its leading underscores.
     scopes = itertools.pairwise(old.co_qualname.split("."))
     classes = ["", *(scope for scope, inner in scopes if "<locals>" not in (scope, inner))]
-    module: Any = ast.parse(f"def outer({', '.join(cells)}):\n class ________{classes[-1]}: pass")
+    owner = f"________{classes[-1]}"  # no global has this name, which would be hidden
+    module: Any = ast.parse(f"def outer({', '.join(cells)}):\n class {owner}: pass")
     tree.decorator_list, module.body[0].body[0].body = [], [tree]
     flags = old.co_flags & __future__.annotations.compiler_flag
     code = compile(ast.fix_missing_locations(module), old.co_filename, "exec", flags, True)
-    for _ in ("outer", "class", "method"):  # none of them is run
-        code = [each for each in code.co_consts if isinstance(each, CodeType)][-1]
+    code = next(
+        each for each in codes_in(code) if each.co_qualname.endswith(f"{owner}.{tree.name}")
+    )
     closure = tuple(cells.get(name, CellType()) for name in code.co_freevars)
     code = code.replace(co_qualname=old.co_qualname)
     new = FunctionType(code, method.__globals__, method.__name__, method.__defaults__, closure)
