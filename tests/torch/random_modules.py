@@ -1,7 +1,8 @@
 """A seeded writer of small modules whose `forward` is ordinary Python.
 
-One thing is never written: a change through `.data` or NumPy to a tensor that autograd has already
-saved. The gradient of `torch.nn`'s model is then that of no function, and cannot be a reference.
+Nothing is written that changes, unnoticed by autograd, a tensor that it has saved: neither through
+`.data` or NumPy, nor by training a norm between a call in evaluation and its backward pass. The
+gradient of `torch.nn`'s model is then that of no function, and cannot be a reference.
 """
 
 import random
@@ -84,7 +85,7 @@ OTHERS = [
     "{t} = {u}; {t}.add_(1)",
     "{t} = A[{u}]",
     "self.act0, self.act1 = self.act1 or nn.SiLU(), self.act0; self.flag = not self.flag",
-    "self.bn1.train(not self.bn1.training)",
+    "self.bn1.eval()",
 ]
 CONDITIONS = ["self.flag", "self.training", "{u}.sum() > 0.1", "torch.is_grad_enabled()"]
 # What is done to the model after `convert`.
