@@ -22,26 +22,34 @@ What folds
 The patterns, reasons and report are those of `numbn.graph`, without partial folds.
 
 - **Layers:** `Conv1d` to `3d` with any padding mode, `ConvTranspose1d` to `3d`, `Linear`.
-- **Norms:** PyTorch's, numbn's, their subclasses, and frozen ones. For `fold`, also `F.batch_norm`
-  and `+ - * /` with a constant.
+- **Norms:** PyTorch's, numbn's, their subclasses, and frozen ones. Each must be a module.
 - **Concats and sums:** `cat`, `+`, `-`.
 - **Pools, resizes and pads:** average and max pools, adaptive too; `mean`, `sum`, `amax`;
   `interpolate`, `Upsample`; `pad` and its modules.
 - **Transparent:** `Identity`, dropout in evaluation mode, `flatten`, `unflatten`, `view(_as)`,
   `reshape(_as)`, `squeeze`, `unsqueeze`, `permute`, `transpose`, `contiguous`, `clone`.
 
-Other inputs must have the example's ranks, and a reshape must put the channels where it did for the
-example. So `Linear` then `BatchNorm1d` folds for 2-D inputs only. A norm also stays if:
+The model's source code is read, in every method and along every branch. A fold holds for every
+argument, and for every input that brings each layer the rank and type that the example did. So
+`Linear` then `BatchNorm1d` folds for 2-D inputs only. It holds as long as nobody edits the model:
+an attribute that no computing method assigns, such as `self.use_norm`, is taken as it is now.
 
-- It is in training mode, or has `track_running_stats=False`.
-- It or its layer has hooks or a parametrization, or is compiled. Pruning works by hooks.
-- A tensor changes in place between it and the next layer, or a parameter changes as the model runs.
-- With `fold`: a module around it has hooks or cannot be traced. The copy calls that one as it is.
-- With `fold_in_place` and `plan`:
-  - The example did not reach it, or its own `forward` cannot be traced.
-  - It or its layer is called several times, and the calls do not fold alike.
-  - One of their tensors is tied, or read by something else.
-  - The model or a hook keeps a value on the way, as in `self.features = y`.
+A fold changes what its layer returns. So a submodule that ends in a layer, called by itself from
+outside the model, may give its output normalized. A norm never moves out of its module's end.
+
+A layer that `torch.nn.utils.prune` has pruned folds, and its zeros stay. A norm stays if:
+
+- It is in training mode, has `track_running_stats=False`, or the example did not reach it.
+- It or its layer has hooks or a parametrization, or is compiled or exported.
+- Any method uses a value between the two for something else, returns it or keeps it.
+- Which value comes between the two depends on an input or an argument.
+- A reshape between the two would put the channels elsewhere for another size, as `view(-1, 400)`
+  would. `flatten(1)` and `view(x.size(0), -1)` do not.
+- Something may change a tensor in place between it and the next layer.
+- It or its layer is called several times, and the calls do not fold alike.
+- One of their tensors is tied or read by something else, or the code asks for the norm's class.
+- Its own `forward` cannot be traced, or its calls differ in the arguments that they leave out.
+- Code without source can reach it, as that of a class typed into `python -c` or the old prompt.
 """
 
 from .._common import require

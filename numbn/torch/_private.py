@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import _functions
 from torch.nn.modules import module as _registry
 from torch.nn.modules.batchnorm import _BatchNorm, _LazyNormBase
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 # Modules
@@ -131,3 +132,26 @@ def has_nested_tangents() -> bool:
 
 def _transforms() -> list[Any]:
     return [each.key() for each in _functorch.get_interpreter_stack() or ()]
+
+
+# Folding
+
+InstanceNorm = nn.modules.instancenorm._InstanceNorm
+ConvNd = nn.modules.conv._ConvNd
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks that run before and after `module.forward`, the global ones among them."""
+    groups = *_GLOBAL_HOOKS[:2], module._forward_pre_hooks, module._forward_hooks
+    return [hook for group in groups for hook in group.values()]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def wraps_compiled(module: nn.Module) -> bool:
+    """Tell what `torch.compile(module)` returns."""
+    return "_orig_mod" in module._modules

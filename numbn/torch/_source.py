@@ -46,7 +46,9 @@ def _definition(code: CodeType, source: str) -> Definition | None:
         and _first_line(node) == code.co_firstlineno
         and getattr(node, "name", "<lambda>") == code.co_name
     ]
-    if len(found) != 1:
+    if len(found) > 1:  # lambdas on one line
+        found = [pair for pair in found if _has_in_body(pair[1], code)][-1:]
+    if not found:
         return None
     statement, definition = found[0]
     # A notebook compiles each statement alone, which can give other bytecode than a whole file.
@@ -74,6 +76,16 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from codes_in(constant)
+
+
+def _has_in_body(node: Definition, code: CodeType) -> bool:
+    """Tell whether `node` is a lambda whose body holds all the instructions of `code`."""
+    if not isinstance(node, ast.Lambda):
+        return False
+    body = node.body
+    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    spans = [((a, b), (c, d)) for a, c, b, d in code.co_positions() if d]
+    return bool(spans) and all(start <= first and last <= end for first, last in spans)
 
 
 def _first_line(node: ast.stmt | ast.Lambda) -> int:

@@ -42,3 +42,9 @@ def test_a_file_edited_since_its_import_gives_no_tree(tmp_path):
 def test_a_function_without_source_gives_no_tree():
     assert syntax_tree(eval("lambda x: x")) is None
     assert syntax_tree(torch.relu) is None
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    first, second = (lambda x: x + 1), (lambda x: lambda: x * 2)
+    bodies = [ast.unparse(syntax_tree(each).body) for each in (first, second, second(0))]
+    assert bodies == ["x + 1", "lambda: x * 2", "x * 2"]

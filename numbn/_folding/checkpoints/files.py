@@ -17,7 +17,7 @@ def file(
     output: str | os.PathLike[str] | None,
     plan: PlanLike,
     *,
-    keep_norms: bool = False,
+    keep_norms: bool = True,
     force: bool = False,
 ) -> Report:
     """Fold the weights file `source` into the new file `output`. This is `numbn fold`.

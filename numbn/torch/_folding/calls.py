@@ -1,6 +1,7 @@
-"""A node of a trace as a function with named arguments, be it a module, function or method."""
+"""A node of a graph as a function with named arguments, be it a module, function or method."""
 
 import operator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import fx, nn
 from torch.nn import functional
 
 from ..._folding.algebra import FoldError
+from ..._folding.rules import Role
+from .code import choice
 from .modules import PAD_MODES, POOLS, function_of
 
 _CONV: tuple[str, ...] = ("weight", "bias", "stride", "padding", "dilation", "groups")
@@ -27,9 +30,13 @@ _POOL = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "
 _SIGNATURES: dict[str, tuple[str, ...]] = {
     **CONVOLUTIONS,
     **dict.fromkeys((*ARITHMETIC, *SUMS), ("other",)),
-    **dict.fromkeys(REDUCTIONS, ("dim",)),
+    **dict.fromkeys(REDUCTIONS, ("dim", "keepdim")),
     **{name: _POOL if name.startswith("avg") else () for name in POOLS},
+    **{name: ("output_size",) for name in POOLS if name.startswith("adaptive")},
     **dict.fromkeys((*RESHAPES, "clone", "contiguous", "permute", "interpolate"), ()),
+    **dict.fromkeys(("squeeze", "unsqueeze"), ("dim",)),
+    "flatten": ("start_dim", "end_dim"),
+    "unflatten": ("dim", "unflattened_size"),
     "linear": ("weight", "bias"),
     "batch_norm": ("running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
     "dropout": ("p", "training"),
@@ -45,7 +52,7 @@ _FUNCTIONS = {
     for name in (*_SIGNATURES, *_PURE)
     if callable(getattr(owner, name, None))
     and (owner, name) not in ((torch, "batch_norm"), (torch, "dropout"))  # other signatures
-} | {operator.truediv: "div", torch.concat: "cat"}
+} | {operator.truediv: "div", operator.iadd: "add_", operator.isub: "sub_", torch.concat: "cat"}
 _FUNCTIONS |= {getattr(functional, f"dropout{n}d"): "dropout" for n in (1, 2, 3)}
 
 
@@ -70,7 +77,7 @@ def call_of(node: fx.Node, model: nn.Module) -> Call | None:
         arguments |= zip(("input", "output_size"), node.args, strict=False)
         for kind, mode in PAD_MODES.items():
             if isinstance(module, kind):
-                arguments |= {"pad": module.padding, "mode": mode}
+                arguments |= {"pad": tuple(module.padding), "mode": mode}
     arguments |= {"input" if key == "tensors" else key: v for key, v in node.kwargs.items()}
     return Call(function, arguments, module) if "input" in arguments else None
 
@@ -86,7 +93,16 @@ def is_pure(node: fx.Node) -> bool:
 def reads_shapes_only(node: fx.Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")
-    return node.op == "call_method" and node.target in ("size", "dim", "numel", "__len__")
+    return node.op == "call_method" and node.target in ("size", "dim", "numel", "is_floating_point")
+
+
+def changes_nothing(node: fx.Node, role: Role | None) -> bool:
+    """Tell whether a node is known to leave every tensor as it is."""
+    if _name(node) in ("add_", "sub_"):
+        return False
+    is_lookup = node.op == "get_attr" or node.target in (choice, getattr)
+    is_counting = node.target in (operator.mod, operator.floordiv) or reads_shapes_only(node)
+    return role is not None or is_lookup or is_counting or is_pure(node)
 
 
 def names_in(arguments: Any) -> list[str]:
@@ -103,5 +119,6 @@ def fixed(settings: Any) -> list[int]:
 
 def _name(node: fx.Node) -> str | None:
     if node.op == "call_method":
-        return str(node.target)
-    return _FUNCTIONS.get(node.target) if node.op == "call_function" else None
+        return {"__iadd__": "add_", "__isub__": "sub_"}.get(str(node.target), str(node.target))
+    is_function = node.op == "call_function" and isinstance(node.target, Hashable)
+    return _FUNCTIONS.get(node.target) if is_function else None

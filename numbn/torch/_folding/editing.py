@@ -1,7 +1,7 @@
-"""From a watched run to changes of the model's own modules.
+"""From a model's program to changes of the model's own modules.
 
 The rules fold each call of a module by itself. A module whose calls then disagree is ruled out, and
-the rules start again. The changes are tried on a copy before the model gets them.
+the rules start again. So a fold that is made holds for every call, in every method.
 """
 
 from collections import Counter, defaultdict
@@ -11,26 +11,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import fx, nn
 
-from ..._folding.algebra import Array, FoldError
+from ..._folding.algebra import Array
 from ..._folding.rules import Folded, Graph, Kept, Layer, Node, Report, Scaling, apply_rules
-from .calls import LAYERS, is_layer
-from .modules import check_fits, copied, is_compiled, tensor_like, why_sealed
+from .example import Seen
+from .modules import is_norm, key, pruned, release_from_numbn, tensor_like
+from .program import Program
 from .read import read
 from .remains import Parts, take_out
-from .sites import Sites, key
-from .steps import matched, steps_of
-from .watching import watch
 
 Objections: TypeAlias = dict[str, str]  # why these modules must stay as they are
 Arrays: TypeAlias = dict[str, Array]
 
-
-@dataclass(frozen=True)
-class ExampleReport(Report):
-    """The report of a fold that followed one example."""
-
-    def __str__(self) -> str:
-        return f"exact on the paths that the example took\n{super().__str__()}"
+GAINED = "bias_is_from_a_fold"  # an attribute of a layer whose stock form has no bias
+ExampleReport = Report  # pickled reports of an earlier release name this
 
 
 @dataclass
@@ -39,92 +32,71 @@ class Edit:
 
     arrays: dict[str, Arrays] = field(default_factory=dict)  # a new weight and bias
     removed: dict[str, Parts] = field(default_factory=dict)
+    shifts: dict[str, Array | None] = field(default_factory=dict)  # see `take_out`
     contiguous: set[str] = field(default_factory=set)  # the removed norms that must still copy
 
     def apply(self, model: nn.Module) -> None:
         tensors = []  # all are made first, in case memory runs out
         for path, arrays in self.arrays.items():
             module: Any = model.get_submodule(path)
-            weight = module.weight
+            weight = module.weight_orig if "weight" in pruned(module) else module.weight
             for name, array in arrays.items():
-                old = getattr(module, name)
-                is_buffer = name in module._buffers
-                trained = None if is_buffer else (weight if old is None else old).requires_grad
+                stored = f"{name}_orig" if name in pruned(module) else name
+                old = getattr(module, stored)
+                like = weight if old is None else old
+                trained = like.requires_grad if isinstance(like, nn.Parameter) else None
                 tensors.append(
-                    (module, name, tensor_like(array, old, weight.device, trained=trained))
+                    (module, stored, tensor_like(array, old, like.device, trained=trained))
                 )
+                if stored != name:  # the pruned values are zero already
+                    tensors.append((module, name, tensors[-1][2].detach().clone()))
         for module, name, tensor in tensors:
+            if getattr(module, name) is None:
+                setattr(module, GAINED, True)
             setattr(module, name, tensor)
         for path, parts in self.removed.items():
-            take_out(model.get_submodule(path), parts, contiguous=path in self.contiguous)
+            norm = model.get_submodule(path)
+            take_out(norm, parts, self.shifts[path], contiguous=path in self.contiguous)
+        if self.removed:
+            release_from_numbn(model)
 
 
 class Editor:
-    """Finds the edit for `model` and one call of it. It changes neither."""
+    """Finds the edit for a program, whose modules are called as in `seen`."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if is_compiled(model):
-            raise FoldError(f"the model {why_sealed(model)}")
-        check_fits(model, *args, **kwargs)
-        self.model, self._example = model, (args, kwargs)
-        self.watch = watch(model, copied(model), args, kwargs, "on the example inputs")
-        self.watch.run.note_changes(model, self.watch.model)
-        self._steps = steps_of(self.watch)  # before the sites rewrite frozen norms
-        self.sites = Sites(model, self.watch)
+    def __init__(self, program: Program, seen: dict[str, set[Seen]]) -> None:
+        self.program, self.seen = program, seen
         self.layers: dict[str, Layer] = {}  # as last proposed
-        self._viewed = _viewed(self.watch.graph)
+        self._viewed = _viewed(program)
+        self._position = {node: index for index, node in enumerate(program.graph.nodes)}
+        calls = (call for each in (program.layers | program.norms).values() for call in each)
+        self._last = {
+            program.methods[call]: call for call in sorted(calls, key=self._position.__getitem__)
+        }
 
     def rule_out(self, objections: Objections) -> bool:
-        self.sites.obstacles |= objections
+        self.program.obstacles |= objections
         return bool(objections)
 
     def propose(self) -> tuple[Edit, Report]:
         """Fold as much as the rules can, without the modules that are ruled out."""
         while True:
-            graph = read(self.watch)
-            for node in graph:
-                self._restrict(node)
+            graph = read(self.program, self.seen)
+            scalings = {n.name: n.role for n in graph if isinstance(n.role, Scaling)}
             report = apply_rules(graph, partial=False, offer_partial=False)
             edit, objections = self._collect(graph, report)
-            if not self.rule_out(objections):
-                return edit, self._by_module(report)
+            report = self._by_module(report)
+            if not self.rule_out(objections or self._leaving_their_module(report)):
+                edit.shifts = self._shifts(edit, report, scalings)
+                return edit, report
 
-    def try_out(self, edit: Edit) -> Objections:
-        """Check on a copy that the same functions run, less the norms, and on the new arrays."""
-        if not edit.removed:
-            return {}
-        model = copied(self.model)
-        edit.apply(model)
-        again = watch(self.model, model, *self._example, "without its norms")
-
-        gone = {node for path in edit.removed for node in self.sites.normalizing[path]}
-        rebuilt = {path for path, parts in edit.removed.items() if parts.rest is None}
-        objections = {}
-        for old, new in matched(self._steps, steps_of(again), gone, rebuilt):
-            path = self.sites.owners.get(old)
-            if path in self.sites.layers and path in edit.arrays:
-                arrays = {again.attributes.get(key(path, name)) for name in edit.arrays[path]}
-                if not arrays <= set(new.all_input_nodes):
-                    objections[path] = "its forward would not use a new weight or bias"
-        return objections
-
-    def _restrict(self, node: Node) -> None:
-        """Leave the rules only the layers and norms that can be changed."""
-        path = self.sites.owners.get(node.source)
-        if path in self.sites.norms:
-            node.listed_as = "norm"
-        elif node.listed_as == "vector product":
-            node.listed_as = None
-
-        reason = ""
-        if node.op in (*LAYERS, "batch_norm"):
-            reason = self.sites.obstacles.get(self.watch.scopes[node.source], "")
-        if path is None and isinstance(node.role, Layer):
-            reason = reason or "it does not use the weight and bias of one module as they are"
-        elif path is None and isinstance(node.role, Scaling):
-            reason = reason or "it is written out in a forward, which cannot be changed"
-        if reason:
-            node.role, node.obstacle = None, reason
+    def follows(self, norm: str, layer: str) -> bool:
+        """Tell whether `norm` is called after `layer`."""
+        calls = (
+            self.program.norms[norm],
+            self.program.layers.get(layer) or self.program.norms[layer],
+        )
+        return self._position[calls[0][0]] > self._position[calls[1][0]]
 
     def _collect(self, graph: Graph, report: Report) -> tuple[Edit, Objections]:
         nodes = {node.source: node for node in graph.nodes}
@@ -133,53 +105,127 @@ class Editor:
         for entry in report.folded:
             for path in entry.into:
                 taken[path][entry.norm] += 1
+        reasons = {entry.norm: entry.reason for entry in report.kept}
 
         edit, objections = Edit(), Objections()
-        for path, calls in (self.sites.layers | self.sites.norms).items():
+        for path, calls in (self.program.layers | self.program.norms).items():
+            if path in self.program.layers:
+                # A step of a submodule may end at a layer, as the layer's own forward does.
+                helpers, methods = self.program.helpers, self.program.methods
+                calls = [
+                    c
+                    for c in calls
+                    if nodes[c].rewritten or methods[c] not in helpers or not self._ends(c)
+                ] or calls
             first, *others = (
                 None if nodes[call].removed or nodes[call] in absorbed else _new_arrays(nodes[call])
                 for call in calls
             )
-            module = self.sites.modules[path]
             if not all(same_arrays(first, other) for other in others):
-                objections |= _settle(path, len(calls), taken[path])
+                objections |= self._settle(path, calls, taken[path], reasons.get(path))
             elif first is None:
-                edit.removed[path] = self.sites.parts[path]
-                if any(map(self._needs_its_copy, calls)):
-                    edit.contiguous.add(path)
-            elif first and isinstance(role := nodes[calls[0]].role, Layer):
-                edit.arrays[path], self.layers[path] = first, role
-            elif first and any(getattr(module, name, None) is None for name in first):
-                objections[path] = (
-                    "no layer takes it, and it has no weight and bias to take the next norm"
-                )
+                edit.removed[path] = self.program.parts[path]
+                if any(seen.copies for seen in self.seen[path]) and self._viewed & set(calls):
+                    edit.contiguous.add(path)  # a view further on may need those strides
             elif first:
                 edit.arrays[path] = first
+                if isinstance(role := nodes[calls[0]].role, Layer):
+                    self.layers[path] = role
         return edit, objections
 
-    def _needs_its_copy(self, norm: fx.Node) -> bool:
-        """A view further on may need the strides that the norm gave its input."""
-        x, y = (self.watch.run.tensors[node] for node in (norm.all_input_nodes[0], norm))
-        return norm in self._viewed and y.is_contiguous and not x.is_contiguous
+    def _ends(self, call: fx.Node) -> bool:
+        """Tell whether a call is the last of any layer or norm in its method."""
+        return call is self._last[self.program.methods[call]]
+
+    def _settle(
+        self, path: str, calls: list[fx.Node], taken: Counter[str], reason: str | None
+    ) -> Objections:
+        """Rule out a module whose calls disagree, unless that can save a norm that all take."""
+        odd = [norm for norm, count in taken.items() if count < len(calls)]
+        if 0 < len(odd) < len(taken):
+            return dict.fromkeys(odd, f"only some calls of {path!r} would take it")
+        methods = ", ".join(dict.fromkeys(f"{self.program.methods[call]}()" for call in calls))
+        why = f"it is called {len(calls)} times, by {methods}, and the calls do not fold alike"
+        return {path: why if reason is None else f"{why}. {reason}"}
+
+    def _leaving_their_module(self, report: Report) -> Objections:
+        """A module that ends in a norm, such as a backbone, must keep its output."""
+        objections = {}
+        for entry in report.folded:
+            parent = entry.norm.rpartition(".")[0]
+            for layer in entry.into:
+                is_inside = not parent or layer.startswith(f"{parent}.")
+                if not is_inside and not self.follows(entry.norm, layer):
+                    why = f"moving it into {layer!r} would change the output of {parent!r}"
+                    objections[entry.norm] = why
+        return objections
+
+    def _shifts(
+        self, edit: Edit, report: Report, scalings: dict[str, Scaling]
+    ) -> dict[str, Array | None]:
+        """Find what each removed norm must add in a model whose layers have gained no bias."""
+        program = self.program
+        gained = {
+            path: arrays["bias"]
+            for path, arrays in edit.arrays.items()
+            if "bias" in arrays and program.modules[path].bias is None
+        }
+        owners = {call: path for path, calls in program.layers.items() for call in calls}
+        # The layer whose output each norm gets, if it is always the same one.
+        direct = {}
+        for norm in edit.removed:
+            first, *others = (owners.get(call.args[0]) for call in program.norms[norm])  # type: ignore[arg-type]
+            if all(other == first for other in others):
+                direct[norm] = first
+        into = {entry.norm: entry.into for entry in report.folded}
+        carried = {direct[norm] for norm in direct if into[norm] == (direct[norm],)}
+        takers = Counter(layer for layers in into.values() for layer in layers)
+
+        shifts: dict[str, Array | None] = {}
+        for norm in edit.removed:
+            layers, own = into[norm], scalings[norm].map
+            shifts[norm] = np.zeros(own.shift.shape)
+            if any(hasattr(program.modules[path], GAINED) for path in layers):
+                shifts[norm] = None  # an earlier fold has left its own shift for that bias
+            elif layers == (direct.get(norm),):
+                shifts[norm] = gained.get(layers[0], shifts[norm])
+            elif lacking := [path for path in layers if path in gained and path not in carried]:
+                is_once = len(program.norms[norm]) == len(program.layers[lacking[0]])
+                is_sole = is_once and len(layers) == 1 and takers[lacking[0]] == 1
+                if is_sole and self.follows(norm, layers[0]):
+                    shifts[norm] = (
+                        gained[layers[0]] if gained[layers[0]].size == own.shift.size else None
+                    )
+                else:
+                    shifts[norm] = own.shift / own.scale if is_sole and own.scale.all() else None
+        return shifts
 
     def _by_module(self, report: Report) -> Report:
-        """List each norm once, however often it was called."""
+        """List each norm once, however often it is called."""
         into: dict[str, dict[str, None]] = {}
         for entry in report.folded:
             into.setdefault(entry.norm, {}).update(dict.fromkeys(entry.into))
-        kept = {entry.norm: entry.reason for entry in report.kept} | self.sites.unseen_norms()
-        return ExampleReport(
+        kept = {entry.norm: entry.reason for entry in report.kept}
+        used = {node.target for node in self.program.graph.find_nodes(op="get_attr")}
+        for path, module in self.program.modules.items():
+            if is_norm(module) and path not in self.program.norms:
+                kept[path] = _why_not_called(
+                    self.program.obstacles.get(path), module, key(path, "running_var") in used
+                )
+        return Report(
             tuple(Folded(norm, tuple(layers)) for norm, layers in into.items()),
             tuple(Kept(norm, reason) for norm, reason in kept.items()),
         )
 
 
-def _settle(path: str, calls: int, taken: Counter[str]) -> Objections:
-    """Rule out a module whose calls disagree, unless that can save a norm that they all take."""
-    odd = [norm for norm, count in taken.items() if count < calls]
-    if 0 < len(odd) < len(taken):
-        return dict.fromkeys(odd, f"only some calls of {path!r} would take it")
-    return {path: f"it is called {calls} times, and the calls do not fold alike"}
+def _why_not_called(obstacle: str | None, norm: nn.Module, is_read: bool) -> str:
+    if type(norm) is nn.Module or type(norm).__module__.startswith("torch.export"):
+        return "it only holds the arrays of an exported program, so fold before exporting"
+    if obstacle:
+        return obstacle
+    if is_read:
+        return "a forward applies its arrays without calling it, and that code cannot be changed"
+    return "no method of the model calls it, with the settings that the model has now"
 
 
 def _new_arrays(node: Node) -> Arrays:
@@ -194,13 +240,16 @@ def _new_arrays(node: Node) -> Arrays:
 def same_arrays(first: Arrays | None, second: Arrays | None) -> bool:
     if first is None or second is None:
         return first is second
-    return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
+    return first.keys() == second.keys() and all(
+        first[name] is second[name] or np.array_equal(first[name], second[name]) for name in first
+    )
 
 
-def _viewed(graph: fx.Graph) -> set[fx.Node]:
+def _viewed(program: Program) -> set[fx.Node]:
     """Return the nodes whose strides may reach a view. A layer's output has strides of its own."""
+    layers = {call for calls in program.layers.values() for call in calls}
     viewed: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if node.target in ("view", "view_as") or (node in viewed and not is_layer(node)):
+    for node in reversed(program.graph.nodes):
+        if node.target in ("view", "view_as") or (node in viewed and node not in layers):
             viewed.update(node.all_input_nodes)
     return viewed

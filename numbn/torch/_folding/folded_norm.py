@@ -1,6 +1,6 @@
-"""What stands in a model where one of numbn's own norms was.
+"""What stood in a model where one of numbn's own norms had been folded.
 
-Pickled models name this module, which therefore must keep its name.
+Nothing makes this class any more. Pickles of earlier releases name it, and so it keeps its place.
 """
 
 import torch

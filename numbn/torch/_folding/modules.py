@@ -2,33 +2,41 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules import padding as pads
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import prune
 from torch.nn.utils.parametrize import is_parametrized
-from torch.utils._pytree import tree_leaves
 
 from ..._folding.algebra import Array, FoldError
 from ..._folding.algebra.tensors import to_tensor
+from .. import _private
+from .._convert import revert
 from .._modules import Norm
 
 T = TypeVar("T")
+
+ARRAYS = ("running_mean", "running_var", "weight", "bias")  # in the order of F.batch_norm
+# A norm that has been taken out keeps its arrays as neutral ones, and gains a tensor of this name.
+MARK = "folded"
 
 POOLS = {
     f"{kind}_pool{n}d": getattr(nn, f"{kind.title().replace('_', '')}Pool{n}d")
     for kind in ("avg", "max", "adaptive_avg", "adaptive_max")
     for n in (1, 2, 3)
 }
-PAD_MODES: dict[type[nn.Module], str] = {
-    pads._ConstantPadNd: "constant",
-    pads._ReflectionPadNd: "reflect",
-    pads._ReplicationPadNd: "replicate",
-    pads._CircularPadNd: "circular",
+PAD_MODES = {
+    getattr(nn, f"{kind}Pad{n}d"): mode
+    for kind, mode in zip(
+        ("Constant", "Reflection", "Replication", "Circular"),
+        ("constant", "reflect", "replicate", "circular"),
+        strict=True,
+    )
+    for n in (1, 2, 3)
 }
 # The function that each class computes, whose arguments are the module's attributes.
 _FUNCTIONS: dict[type[nn.Module], str] = {
@@ -39,7 +47,7 @@ _FUNCTIONS: dict[type[nn.Module], str] = {
     nn.ConvTranspose2d: "conv_transpose2d",
     nn.ConvTranspose3d: "conv_transpose3d",
     nn.Linear: "linear",
-    _BatchNorm: "batch_norm",
+    _private.BatchNorm: "batch_norm",
     nn.SyncBatchNorm: "batch_norm",
     Norm: "batch_norm",
     nn.Dropout: "dropout",
@@ -53,7 +61,6 @@ _FUNCTIONS: dict[type[nn.Module], str] = {
     **dict.fromkeys(PAD_MODES, "pad"),
     **{kind: function for function, kind in POOLS.items()},
 }
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def function_of(module: nn.Module) -> str | None:
@@ -72,7 +79,22 @@ def function_of(module: nn.Module) -> str | None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+    return isinstance(module, torch.jit.ScriptModule) or _private.wraps_compiled(module)
+
+
+def pruned(module: nn.Module) -> list[str]:
+    """Name the tensors that `torch.nn.utils.prune` computes before each call of `module`."""
+    hooks = _private.forward_hooks(module)
+    return [_private.pruned_name(hook) for hook in hooks if _is_pruning(hook)]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return the hooks that run around `forward`, global ones too, but not those of pruning."""
+    return [hook for hook in _private.forward_hooks(module) if not _is_pruning(hook)]
+
+
+def _is_pruning(hook: Any) -> bool:
+    return isinstance(hook, prune.BasePruningMethod)
 
 
 def why_sealed(module: nn.Module) -> str:
@@ -81,8 +103,10 @@ def why_sealed(module: nn.Module) -> str:
         return "is compiled, so fold before compiling"
     if is_parametrized(module):
         return "is parametrized, so call remove_parametrizations first"
-    if any(getattr(module, hooks) for hooks in _HOOKS):
+    if hooks_of(module) or _private.has_backward_hooks(module):
         return "has hooks, so fold before adding them"
+    if is_norm(module) and pruned(module):
+        return "is pruned, so call torch.nn.utils.prune.remove on it first"
     return ""
 
 
@@ -99,10 +123,19 @@ def geometry_of(settings: Mapping[str, Any], kind: str, axes: int) -> dict[str, 
 
 def is_norm(module: nn.Module) -> bool:
     """Tell batch norms, with the frozen ones that libraries write for themselves."""
-    is_instance_norm = isinstance(module, nn.modules.instancenorm._InstanceNorm)
-    return isinstance(module, _BatchNorm) or (
-        "running_var" in module._buffers and not is_instance_norm
-    )
+    if isinstance(module, _private.BatchNorm):
+        return True
+    is_other = isinstance(module, _private.InstanceNorm) or is_folded(module)
+    return "running_var" in vars(module)[_private.BUFFERS] and not is_other
+
+
+def is_folded(module: nn.Module) -> bool:
+    """Tell a module that stands where a norm has been taken out."""
+    return any(MARK in vars(module)[kind] for kind in (_private.BUFFERS, _private.PARAMETERS))
+
+
+def key(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
 
 
 def tensors_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -127,8 +160,12 @@ def same_random_numbers(model: nn.Module) -> Any:
 
 
 def check_loaded(model: nn.Module) -> None:
+    if isinstance(model, torch.export.ExportedProgram):
+        raise FoldError("an exported program calls operators, not modules: fold before exporting")
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if is_compiled(model):
+        raise FoldError(f"the model {why_sealed(model)}")
     for name, tensor in tensors_of(model):
         if nn.parameter.is_lazy(tensor):
             raise FoldError(f"{name!r} is lazy and has no values yet: run the model once")
@@ -143,15 +180,41 @@ def check_fits(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"the example inputs do not fit the model's forward: {error}") from None
 
 
-def copied(original: T) -> T:
+def without_numbn(model: nn.Module) -> nn.Module:
+    """Return `model` as it was before `convert`: a copy, whose tensors share the model's memory."""
+    shared = {
+        id(t): nn.Parameter(t.detach(), t.requires_grad) if type(t) is nn.Parameter else t
+        for _, t in tensors_of(model)
+        if not t.is_inference()
+    }
+    return reverted(copied(model, shared))
+
+
+def reverted(model: nn.Module) -> nn.Module:
+    """Undo `convert` in place, but leave each module in its mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    with warnings.catch_warnings(action="ignore"):  # a norm with an activation stays numbn's
+        revert(model)
+    for module, mode in modes:
+        module.training = mode
+    return model
+
+
+def release_from_numbn(model: nn.Module) -> None:
+    """Once no norm is left, the modules that were around fused ones need nothing of numbn."""
+    if not any(map(is_norm, model.modules())):
+        reverted(model)
+
+
+def copied(original: T, shared: dict[int, Any] | None = None) -> T:
     """Return a deep copy of a model or of its inputs, even if they are part of a computation."""
-    memo: dict[int, Any] = {}
+    memo = dict(shared or {})
     held: list[Any] = [original]
     for module in original.modules() if isinstance(original, nn.Module) else ():
         held.append(vars(module))  # pruning, for one, keeps a computed weight there
         group = vars(module).get("process_group")
         memo[id(group)] = group
-    for item in tree_leaves(held):
+    for item in _private.tree_leaves(held):
         if isinstance(item, torch.Tensor) and not item.is_leaf:
             memo[id(item)] = item.detach().clone()
     try:

@@ -1,12 +1,12 @@
 """Taking the normalization out of a norm's module, and leaving whatever else the module does.
 
 A forward of the norm's own is traced alone, with its children as leaves. What is left is made of
-PyTorch's classes, so a folded model needs numbn only if it had numbn's layers.
+PyTorch's classes only.
 """
 
 import inspect
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
@@ -14,20 +14,18 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import fx, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
 
-from ..._folding.algebra import FoldError
+from ..._folding.algebra import Array, FoldError
+from ..._folding.algebra.tensors import to_tensor
+from .. import _private
 from .._modules import Norm
 from .calls import ARITHMETIC, call_of, is_pure, reads_shapes_only
-from .folded_norm import FoldedNorm
-from .modules import copied, function_of, why_sealed
+from .modules import ARRAYS, MARK, copied, function_of, reverted
 from .tracing import Proxy, gist, skip_input_checks
 
-ARRAYS = ("running_mean", "running_var", "weight", "bias")  # in the order of F.batch_norm
 STATE = (*ARRAYS, "num_batches_tracked")
-REMAINS = (nn.Identity, nn.Sequential, fx.GraphModule, FoldedNorm)
+GAP = "normalized"  # the name of the node that stands where the normalization was
 _RANKS = range(2, 6)
-_GAP = "normalized"  # the name of the node that stands where the normalization was
 
 
 class Parts(NamedTuple):
@@ -35,7 +33,7 @@ class Parts(NamedTuple):
 
     eps: float
     ranks: Collection[int]  # of the inputs for which the first part is a batch norm
-    rest: fx.Graph | None  # None for numbn's own layers, whose rest depends on the call
+    rest: fx.Graph
 
 
 class Normalization(NamedTuple):
@@ -62,19 +60,16 @@ class Normalization(NamedTuple):
         return next(node for node in _operands(self.steps[0]) if node not in self.constants)
 
 
-def dissect(norm: nn.Module, absent: Collection[str] | None = None) -> Parts:
-    """Cut up `norm`, for calls in which the `absent` arguments are None, or say why not."""
-    if reason := why_sealed(norm):
-        raise FoldError(f"it {reason}")
+def dissect(norm: nn.Module, passed: Mapping[str, bool]) -> Parts:
+    """Cut up `norm`, or say why not.
+
+    Besides the input, its calls have the arguments in `passed`: False for one that is None.
+    """
     if function_of(norm):
-        graph = fx.Graph()
-        graph.output(
-            graph.create_node("call_method", "contiguous", (graph.placeholder("input"),), name=_GAP)
-        )
-        return Parts(cast(float, norm.eps), _RANKS, None if isinstance(norm, Norm) else graph)
+        return Parts(cast(float, norm.eps), _RANKS, _stock_rest(norm, passed))
 
     stand_in = copied(norm).eval()
-    graph = _trace(stand_in, absent)
+    graph = _trace(stand_in, passed)
     arrays = [node for node in graph.find_nodes(op="get_attr") if node.target in STATE]
     found = Normalization.among(graph.nodes, arrays)
     if not _is_plain(found, stand_in) or not (ranks := _ranks(found, stand_in, graph)):
@@ -84,31 +79,103 @@ def dissect(norm: nn.Module, absent: Collection[str] | None = None) -> Parts:
     return Parts(eps, ranks, graph)
 
 
-def take_out(norm: nn.Module, parts: Parts, *, contiguous: bool = False) -> None:
-    """Turn `norm` into its rest. It stays the same object, for all that refer to it.
+def take_out(
+    norm: nn.Module, parts: Parts, shift: Array | None, *, contiguous: bool = False
+) -> None:
+    """Replace `norm` with whatever it does besides normalizing. It stays the same object.
 
-    With `contiguous` it copies an input that is not so, as the norm did.
+    It keeps its arrays, with the values that `neutral_state` gives them. With `contiguous` it
+    copies an input that is not so, as the norm did.
     """
-    if parts.rest is None:
-        new: nn.Module = FoldedNorm(getattr(norm, "activation", None), contiguous)
-    else:
-        new = _module(norm, parts.rest, contiguous)
-    norm.__class__ = type(new)
-    for name in STATE:
-        if hasattr(norm, name):
+    reverted(norm)
+    state = neutral_state(norm, parts.eps, shift)
+    state[MARK] = state["running_var"].new_ones(())
+    # Without its eps, code that would fold the neutral arrays a second time fails.
+    for name in (*state, "eps"):
+        with suppress(AttributeError):
             delattr(norm, name)
+    new = _module(norm, parts.rest, contiguous)
+    norm.__class__ = type(new)
     vars(norm).update(vars(new) | vars(norm))
-    for name, child in new.named_children():
-        if name not in norm._modules:
-            norm.add_module(name, child.train(norm.training))
     if isinstance(norm, fx.GraphModule):
-        norm.graph.owning_module = norm
+        _keep_in_graph(norm, state)
+    else:
+        for name, tensor in state.items():
+            norm.register_buffer(name, tensor)
+
+
+def neutral_state(norm: nn.Module, eps: float, shift: Array | None) -> dict[str, torch.Tensor]:
+    """Return the state in which `norm` only adds `shift`.
+
+    A folded model saves this state for each norm that it has lost. The stock model ignores the
+    biases that layers have gained, and its norms add the same. Where no shift can do that, `shift`
+    is None and the arrays are empty, which every loader refuses.
+    """
+    values = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1 - eps}
+    tensors = {name: getattr(norm, name, None) for name in STATE}
+    state = {n: torch.full_like(t, values.get(n, 0)) for n, t in tensors.items() if t is not None}
+    if shift is None:
+        return state | {name: state[name][:0].clone() for name in ARRAYS if name in state}
+    amount = to_tensor(shift).double()
+    name, amount = ("bias", amount) if "bias" in state else ("running_mean", -amount)
+    state[name].copy_(amount.reshape(state[name].shape))
+    return state if state[name].isfinite().all() else neutral_state(norm, eps, None)
+
+
+def _keep_in_graph(module: fx.GraphModule, state: dict[str, torch.Tensor]) -> None:
+    """A copy or a pickle of a GraphModule keeps only the parameters that its code names."""
+    module.graph.owning_module = module
+    with module.graph.inserting_before(module.graph.output_node()):
+        for name, tensor in state.items():
+            if tensor.is_floating_point():
+                module.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+                module.graph.get_attr(name)
+    module.recompile()
+
+
+def may_change_answer(norm: nn.Module, question: str, *classes: Any) -> bool:
+    """Tell whether `take_out` may change an attribute of `norm`, or a test for these classes."""
+    if classes:
+        with suppress(TypeError):  # the classes are not known
+            kinds = type(norm), nn.Identity, nn.Sequential, fx.GraphModule
+            return len({issubclass(kind, classes) for kind in kinds}) > 1
+        return True
+    is_lost = hasattr(type(norm), question) and not hasattr(nn.Module, question)
+    return is_lost or question in ("__class__", "eps", "forward", "num_batches_tracked")
+
+
+def _stock_rest(norm: nn.Module, passed: Mapping[str, bool]) -> fx.Graph:
+    """Write out what a norm of PyTorch's or of numbn's does after normalizing."""
+    graph = fx.Graph()
+    x = graph.placeholder("input")
+    names = ("residual", "mask") if passed else ()
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    given = {name: fx.Proxy(graph.placeholder(name, default_value=None), tracer) for name in names}
+    y: Any = fx.Proxy(graph.create_node("call_method", "contiguous", (x,), name=GAP), tracer)
+    for name, value in given.items():
+        if not passed.get(name):
+            _check_is_none(tracer, value, name)
+    if passed.get("residual"):
+        y = y + given["residual"]
+    if activation := getattr(norm, "activation", None) if isinstance(norm, Norm) else None:
+        name, *settings = activation if isinstance(activation, tuple) else (activation,)
+        y = getattr(functional, name)(y, *settings)
+    if passed.get("mask"):
+        mask: Any = given["mask"]  # this gives it an axis for the channels, unless it has one
+        y = torch.where(mask.unsqueeze(1).flatten(1, 2 + mask.dim() - y.dim()) != 0, y, 0)
+    graph.output(y.node)
+    return graph
+
+
+def _check_is_none(tracer: fx.proxy.TracerBase, value: fx.Proxy, name: str) -> None:
+    is_none = tracer.create_proxy("call_function", operator.is_, (value, None), {})
+    torch._assert(is_none, f"folded for {name}=None only")
 
 
 def _module(norm: nn.Module, rest: fx.Graph, contiguous: bool) -> nn.Module:
     graph, values = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in rest.nodes:
-        if node.name == _GAP and not contiguous:
+        if node.name == GAP and not contiguous:
             values[node] = values[node.all_input_nodes[0]]
         else:
             values[node] = graph.node_copy(node, values.__getitem__)
@@ -124,9 +191,9 @@ def _module(norm: nn.Module, rest: fx.Graph, contiguous: bool) -> nn.Module:
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, absent: Collection[str] | None) -> None:
+    def __init__(self, passed: Mapping[str, bool]) -> None:
         super().__init__()
-        self._absent = absent
+        self._passed = passed
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
@@ -135,37 +202,31 @@ class _Tracer(fx.Tracer):
         return Proxy(node, self)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        forward, arguments = own_forward(self.root), dict[str, Any]()
-        for name, parameter in list(inspect.signature(forward).parameters.items())[1:]:
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or (
-                parameter.default is None and self._absent is None
-            ):
+        forward, arguments = type(self.root).forward, dict[str, Any]()
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+        for parameter in parameters:
+            name = parameter.name
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise FoldError(f"what it does depends on {name!r}")
             default = () if parameter.default is parameter.empty else (parameter.default,)
             arguments[name] = self.create_proxy("placeholder", name, default, {})
-        for name in self._absent or ():
-            is_none = self.create_proxy("call_function", operator.is_, (arguments[name], None), {})
-            torch._assert(is_none, f"folded for {name}=None only")
-            arguments[name] = None
+        for parameter in parameters[1:]:
+            if not self._passed.get(parameter.name, parameter.default is not None):
+                _check_is_none(self, arguments[parameter.name], parameter.name)
+                arguments[parameter.name] = None
         return lambda: forward(self.root, **arguments), []
 
 
-def own_forward(norm: nn.Module) -> Any:
-    """Return the forward of the class that `norm` had before it was converted."""
-    kind = type(norm)
-    return vars(kind).get("_converted_from", kind).forward
-
-
-def _trace(norm: nn.Module, absent: Collection[str] | None) -> fx.Graph:
+def _trace(norm: nn.Module, passed: Mapping[str, bool]) -> fx.Graph:
     if "forward" in vars(norm):
         raise FoldError("its forward has been replaced")
     skip_input_checks(norm)
-    before = tree_leaves(vars(norm))
+    before = _private.tree_leaves(vars(norm))
     try:
-        graph = _Tracer(absent).trace(norm)
+        graph = _Tracer(passed).trace(norm)
     except Exception as error:  # it comes from the user's code
         raise FoldError(f"its forward cannot be traced ({gist(error)})") from error
-    if list(map(id, before)) != list(map(id, tree_leaves(vars(norm)))):
+    if list(map(id, before)) != list(map(id, _private.tree_leaves(vars(norm)))):
         raise FoldError("its forward keeps values, or makes tensors of its own")
     return graph
 
@@ -222,7 +283,7 @@ def _ranks(found: Normalization, norm: nn.Module, graph: fx.Graph) -> list[int]:
 def _cut(found: Normalization, graph: fx.Graph) -> None:
     """Leave a gap for the normalization, and drop the checks of its input."""
     with graph.inserting_after(found.steps[-1]):
-        gap = graph.create_node("call_method", "contiguous", (found.input,), name=_GAP)
+        gap = graph.create_node("call_method", "contiguous", (found.input,), name=GAP)
     found.steps[-1].replace_all_uses_with(gap)
     own = {*found.constants, *found.steps}
     for node in reversed(graph.nodes):

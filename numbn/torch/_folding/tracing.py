@@ -1,13 +1,13 @@
-"""From a model to a torch.fx graph that is checked against it.
+"""From a folded model to a `torch.fx.GraphModule` that is checked against it.
 
-Tracing runs the user's code on stand-ins, and running the graph may update buffers. So each
-happens to a copy of its own, and the graph is given a copy that has never run.
+Tracing runs the user's code on proxies, and running the graph may update buffers. So each happens
+to a copy of its own, and the graph is given a copy that has never run.
 """
 
 import inspect
 import operator
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -15,13 +15,18 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
 from ..._folding.algebra import FoldError
-from .._modules import Norm
-from .modules import check_fits, copied, function_of, same_random_numbers, why_sealed
-from .running import Observer, Trace, agree
+from .. import _private
+from .modules import (
+    copied,
+    function_of,
+    is_folded,
+    is_norm,
+    pruned,
+    same_random_numbers,
+    why_sealed,
+)
 
 # Augmented assignment changes a tensor in place, and makes a new number. torch.fx would record
 # both as the latter, and lose the change that other names for the tensor see.
@@ -38,7 +43,7 @@ _ADVICE = (
 )
 
 
-def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
+def check_traceable(model: nn.Module) -> None:
     if reason := why_sealed(model):
         raise FoldError(f"the model cannot be traced, as it {reason}")
     if taken := _RESERVED & {*model._modules, *model._parameters, *model._buffers}:
@@ -46,8 +51,9 @@ def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
             f"the model cannot be traced, as torch.fx needs the name {min(taken)!r} for itself: "
             "fold nn.Sequential(model), or rename that attribute"
         )
-    check_fits(model, *inputs)
 
+
+def trace(model: nn.Module, inputs: tuple[Any, ...]) -> fx.GraphModule:
     fresh, tracer = copied(model), _Tracer(inputs)
     with same_random_numbers(model):
         # What the trace draws is not given back, so that a draw frozen into it shows below.
@@ -59,28 +65,49 @@ def trace(model: nn.Module, inputs: tuple[Any, ...]) -> Trace:
                 setattr(fresh, node.target, getattr(tracer.root, node.target))
 
         reference = copied(model)
-        observer = _checked_run(reference, Observer(fresh, graph), inputs)
-        run = observer.seen
-        if any(node.op == "get_attr" and node.target in constants for node in run.changed):
+        runner = _Runner(copied(fresh), graph=graph)
+        made = {name: copied(getattr(fresh, name)) for name in constants & vars(fresh).keys()}
+        _checked_run(reference, runner, inputs)
+        if not _agree({name: getattr(runner.module, name) for name in made}, made):
             raise _untraceable("it changes in place a tensor that it makes without an input")
         # A second call shows what the first cannot: state that the model carries from call to
         # call, and a value left over from the user's own run on the example.
         with suppress(_ModelError):
-            _checked_run(reference, Observer(observer.module, graph), _nudged(inputs))
+            _checked_run(reference, runner, _nudged(inputs))
 
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _ASSIGNMENTS:
             method, function = _ASSIGNMENTS[node.target]
-            in_place = node.args[0] in run.tensors
+            in_place = node.args[0] in runner.tensors
             node.op, node.target = ("call_method", method) if in_place else (node.op, function)
-    return Trace(fresh, graph, tracer.scopes, tracer.sealed, run)
+        node.type = None  # an annotation would have to be importable
+    plain = fx.Graph()  # a pickle would name the class of the tracer that made `graph`
+    plain.output(plain.graph_copy(graph, {}))
+    traced = fx.GraphModule(fresh, plain, f"Folded{type(model).__name__}")
+    for path, module in traced.named_modules():
+        module.training = model.get_submodule(path).training
+    return traced
+
+
+class _Runner(fx.Interpreter):
+    """Runs a graph, and notes which of its nodes give tensors."""
+
+    def __init__(self, module: nn.Module, graph: fx.Graph) -> None:
+        super().__init__(module, graph=graph)
+        self.extra_traceback = False
+        self.tensors: set[fx.Node] = set()
+
+    def run_node(self, n: fx.Node) -> Any:
+        if isinstance(result := super().run_node(n), torch.Tensor):
+            self.tensors.add(n)
+        return result
 
 
 class _ModelError(FoldError):
     pass
 
 
-def _checked_run(model: nn.Module, run: Observer, inputs: tuple[Any, ...]) -> Observer:
+def _checked_run(model: nn.Module, run: _Runner, inputs: tuple[Any, ...]) -> None:
     with same_random_numbers(model):
         try:
             expected = model(*copied(inputs))
@@ -88,17 +115,52 @@ def _checked_run(model: nn.Module, run: Observer, inputs: tuple[Any, ...]) -> Ob
             raise _ModelError(f"the model fails on the example inputs: {error}") from error
     with _refusing("its trace fails"):
         found = run.run(*copied(inputs))
-    if not agree(found, expected):
+    if not _agree(found, expected):
         raise _untraceable(
             "its trace computes something else. A trace misses isinstance tests on tensors, "
             "autocast blocks, attributes that forward assigns, values that hooks hand on, and "
             "random numbers drawn without an input"
         )
-    return run
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    """Compare the tensors of two outputs, as closely as two runs of one model agree."""
+    try:
+        torch.testing.assert_close(_tensors_in(found), _tensors_in(expected), equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def _tensors_in(structure: Any) -> list[torch.Tensor]:
+    tensors = []
+    for leaf in _private.tree_leaves(structure):
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+        elif isinstance(leaf, dict):  # a subclass
+            tensors += _tensors_in(list(leaf.values()))
+        elif is_dataclass(leaf):
+            tensors += _tensors_in([getattr(leaf, field.name) for field in fields(leaf)])
+    return tensors
+
+
+def _check_ranks(proxy: Any, example: Any, name: str) -> None:
+    """Record a check that each tensor in an argument has the rank that it has in the example."""
+    if isinstance(example, torch.Tensor):
+        rank = example.dim()
+        torch._assert(proxy.dim() == rank, f"folded for {name} with {rank} dimensions only")
+    elif isinstance(example, Mapping | list | tuple):
+        for index, item in example.items() if isinstance(example, Mapping) else enumerate(example):
+            if _tensors_in(item):
+                _check_ranks(proxy[index], item, f"{name}[{index!r}]")
+    elif is_dataclass(example):
+        for field in fields(example):
+            item = getattr(example, field.name)
+            _check_ranks(getattr(proxy, field.name), item, f"{name}.{field.name}")
 
 
 def _nudged(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tree_map_only(
+    return _private.tree_map_only(
         torch.Tensor, lambda x: x / 2 + 0.25 if x.is_floating_point() else x, inputs
     )
 
@@ -106,7 +168,7 @@ def _nudged(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def skip_input_checks(model: nn.Module) -> None:
     """Let a subclass of a norm call `super().forward` on a stand-in, which has no sizes."""
     for module in model.modules():
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, _private.BatchNorm):
             for check in ("_check_input_dim", "_check_non_zero_input_channels"):
                 vars(module)[check] = lambda x: None
 
@@ -132,30 +194,25 @@ class _Tracer(fx.Tracer):
     """Enters every submodule that it can, and records a call to each of the others."""
 
     proxy_buffer_attributes = True
-    opens_norms = True  # numbn's layers would otherwise record themselves as leaves
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         super().__init__()
-        self.scopes: dict[fx.Node, str] = {}
-        self.sealed: dict[str, str] = {}
         self._inputs = inputs
-        self._path = ""
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         """Trace the call that the example makes, with the other arguments at their defaults."""
-        skip_input_checks(self.root)
         parameters = inspect.signature(self.root.forward).parameters.values()
         names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][: len(self._inputs)]
         names += [f"input_{index}" for index in range(len(names), len(self._inputs))]
         arguments: list[Any] = [self.create_proxy("placeholder", name, (), {}) for name in names]
         for index, (name, value) in enumerate(zip(names, self._inputs, strict=True)):
+            _check_ranks(arguments[index], value, name)
             if value is None or isinstance(value, bool | str):  # these choose a branch
                 torch._assert(arguments[index] == value, f"folded for {name}={value!r} only")
                 arguments[index] = value
         return self.root.forward, arguments
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        self.scopes[node] = self._path
         return Proxy(node, self)
 
     def create_arg(self, a: Any) -> Any:
@@ -172,17 +229,14 @@ class _Tracer(fx.Tracer):
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         path = self.path_of_module(m)
-        if reason := why_sealed(m):
-            self.sealed[path] = reason
-        elif _does_more(m, args, kwargs) or not (function_of(m) or self.is_leaf_module(m, path)):
-            last, outer, self._path = self._last_node(), self._path, path
+        # A folded norm stays a module, so that the copy saves its neutral arrays.
+        is_whole = why_sealed(m) or pruned(m) or is_norm(m) or is_folded(m) or function_of(m)
+        if not (is_whole or self.is_leaf_module(m, path)):
+            last = self._last_node()
             try:
                 return m.forward(*args, **kwargs)
-            except Exception as error:
-                self.sealed[path] = f"cannot be traced ({gist(error)})"
+            except Exception:  # it comes from the user's code
                 self._erase_after(last)
-            finally:
-                self._path = outer
         return self.create_proxy("call_module", path, args, kwargs)
 
     def _last_node(self) -> fx.Node | None:
@@ -194,13 +248,6 @@ class _Tracer(fx.Tracer):
                 break
             if node.op != "get_attr":  # torch.fx hands those out again
                 self.graph.erase_node(node)
-
-
-def _does_more(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """Tell whether a call of numbn's norm has an activation, a residual or a mask."""
-    return isinstance(module, Norm) and bool(
-        getattr(module, "activation", None) or len(args) + len(kwargs) > 1
-    )
 
 
 def _plain(container: Any) -> Any:

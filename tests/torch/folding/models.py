@@ -92,7 +92,9 @@ class RunningNorms(torch.overrides.TorchFunctionMode):
 
 
 def norms_of(model):
-    return {name: m for name, m in model.named_modules() if "running_var" in m._buffers}
+    """Return the norms that still normalize. A folded one has only the arrays left."""
+    modules = model.named_modules()
+    return {n: m for n, m in modules if "running_var" in m._buffers and not hasattr(m, "folded")}
 
 
 def noise(*shape, seed=0):

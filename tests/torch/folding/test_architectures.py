@@ -1,5 +1,6 @@
 """Folding the architectures of torchvision, timm and transformers, in float64."""
 
+import contextlib
 import copy
 import json
 import weakref
@@ -121,6 +122,7 @@ OTHERS = {
     "transformers SwiftFormer": from_transformers("SwiftFormer", CLASSIFIER),
     "transformers Segformer": from_transformers("Segformer", "ForSemanticSegmentation"),
 }
+EXPOSED = {"GhostNet": {"bn1"}}  # `forward_intermediates` returns its input
 CASES = [pytest.param(*case, id=name) for name, case in QUICK.items()]
 CASES += [pytest.param(*case, id=name, marks=pytest.mark.huge) for name, case in OTHERS.items()]
 
@@ -181,7 +183,6 @@ def direct_followers(model, x):
 
 def check(folded, model, shapes, gone):
     assert norms_of(folded).keys() == norms_of(model).keys() - gone
-    assert not [key for key in folded.state_dict() if key.rpartition(".")[0] in gone]
     for shape in shapes:
         x = noise(*shape, seed=1)
         with RunningNorms() as before:
@@ -193,11 +194,31 @@ def check(folded, model, shapes, gone):
         assert after.count == before.count - len(gone)
 
 
+def check_other_uses(folded, model, build, x, folder):
+    """Compare the features, an odd size, and a stock model that loads the folded weights."""
+    if hasattr(model, "save_pretrained"):
+        folded.save_pretrained(folder / "saved")
+        stock = type(model).from_pretrained(folder / "saved", dtype=torch.float64)
+        uses = [lambda m: m(x, output_hidden_states=True)]
+    else:
+        stock = build().double().eval()
+        stock.load_state_dict(folded.state_dict(), strict=False)
+        names = [n for n in ("forward_features", "forward_intermediates") if hasattr(model, n)]
+        uses = [lambda m, name=name: getattr(m, name)(x) for name in ("forward", *names)]
+    with contextlib.suppress(RuntimeError, AssertionError, ValueError):  # some take one size only
+        model(odd := x[..., 1:, 3:])
+        uses.append(lambda m: m(odd))
+    for use in uses:
+        expected = use(model)
+        for each in (folded, stock):
+            assert_close(use(each), expected, rtol=1e-8, atol=1e-8)
+
+
 @pytest.mark.parametrize(("build", "shapes"), CASES)
 @torch.no_grad()
 def test_every_norm_after_a_layer_folds_by_both_routes(build, shapes, tmp_path, record_property):
     model, x = trained(build, shapes[0]), noise(*shapes[0])
-    direct = direct_followers(model, x)
+    direct = direct_followers(model, x) - EXPOSED.get(type(model).__name__, set())
     assert direct
 
     folded = copy.deepcopy(model)
@@ -206,6 +227,7 @@ def test_every_norm_after_a_layer_folds_by_both_routes(build, shapes, tmp_path, 
     assert direct <= gone
     assert sorted(entry.norm for entry in report.folded + report.kept) == sorted(norms_of(model))
     check(folded, model, shapes, gone)
+    check_other_uses(folded, model, build, noise(*shapes[1]), tmp_path)
 
     untrained = build().double().eval()
     plan = numbn.torch.plan(untrained, x)

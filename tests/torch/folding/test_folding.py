@@ -31,6 +31,7 @@ from .models import (  # noqa: E402
     conv,
     noise,
     norm,
+    norms_of,
     snapshot,
     trained_resnet_18,
 )
@@ -56,7 +57,7 @@ def folds(model, shape=IMAGES):
     folded, report = checked(model, shape)
     assert report.folded
     assert not report.kept
-    assert not any("running" in key for key in folded.state_dict())
+    assert not norms_of(folded)
     x = noise(*shape)
     assert_close(pickle.loads(pickle.dumps(folded))(x.clone()), folded(x))
     return folded, report
@@ -84,7 +85,8 @@ class TestResNet:
         assert len(report.folded) == 20
         assert str(report.folded[1]) == "folded 'layer1.0.bn1' into 'layer1.0.conv1'"
         layers = [n for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-        assert set(folded.state_dict()) == {f"{n}.{p}" for n in layers for p in ("weight", "bias")}
+        names = {name for name, _ in folded.named_parameters()}
+        assert names == {f"{n}.{p}" for n in layers for p in ("weight", "bias")}
         assert not any(module.training for module in folded.modules())
         assert b"numbn" not in pickle.dumps(folded)
 
@@ -129,12 +131,11 @@ class TestHardCases:
         assert self.result(model, [1]) == ([0], 0)
 
     @pytest.mark.parametrize(
-        ("function", "count"),
-        [(lambda m, x: m.bn(m.c(x)) + m.c(x), 1), (lambda m, x: m.bn(y := m.c(x)) + y, 0)],
+        "function", [lambda m, x: m.bn(m.c(x)) + m.c(x), lambda m, x: m.bn(y := m.c(x)) + y]
     )
-    def test_a_layer_that_is_also_used_without_the_norm(self, function, count):
+    def test_a_layer_that_is_also_used_without_the_norm(self, function):
         model = Net(function, c=nn.Conv2d(1, 1, 1, bias=False), bn=nn.BatchNorm2d(1))
-        assert self.result(filled(model, c__weight=1, bn__weight=2), [1]) == ([3], count)
+        assert self.result(filled(model, c__weight=1, bn__weight=2), [1]) == ([3], 0)
 
     @pytest.mark.parametrize("tie", ["module", "weight"])
     def test_one_weight_under_two_norms(self, tie):
@@ -143,7 +144,7 @@ class TestHardCases:
         parts = {"c": c, "d": c if tie == "module" else d}
         parts |= {"p": nn.BatchNorm2d(1), "q": nn.BatchNorm2d(1)}
         model = Net(lambda m, x: torch.cat([m.p(m.c(x)), m.q(m.d(x))]), **parts)
-        assert self.result(filled(model, c__weight=1, p__weight=2, q__weight=3), [1]) == ([2, 3], 2)
+        assert self.result(filled(model, c__weight=1, p__weight=2, q__weight=3), [1]) == ([2, 3], 0)
 
     def test_a_subclass_keeps_its_activation(self):
         model = self.pair(nn.Conv2d(1, 1, 1, bias=False), NormAct(1))
@@ -151,7 +152,7 @@ class TestHardCases:
 
     def test_a_product_over_the_width(self):
         model = Net(lambda m, x: m.c(x) * m.v, c=conv(), v=nn.Parameter(torch.ones(4)))
-        keeps(model, "another axis")
+        assert not checked(model)[1].folded
 
     def test_a_float16_weight_that_would_overflow(self):
         model = filled(self.pair(conv(), norm()), a__weight=300, b__weight=300).half()
@@ -190,7 +191,10 @@ class TestPatterns:
             conv(kernel_size=3, padding="same"),
             nn.ConvTranspose2d(4, 4, 2, stride=2, padding=1),
             nn.ConvTranspose2d(4, 4, 2, padding=2, dilation=2, output_padding=1),
-            Net(lambda m, x: functional.conv2d(x, m.c.weight, padding=x.size(1) // 4), c=conv()),
+            Net(
+                lambda m, x: functional.conv2d(x, m.c.weight, m.c.bias, padding=x.size(1) // 4),
+                c=conv(),
+            ),
         ],
     )
     def test_it_stays_before_one_that_does(self, layer):
@@ -235,23 +239,18 @@ class TestPatterns:
 
         folds(Net(forward, fc=nn.Linear(4, 4), bn=nn.BatchNorm1d(4)), (4, 4, 4))
 
-    def test_functional_calls_fold(self):
+    def test_a_layer_that_is_a_function_of_a_module_s_arrays_takes_a_norm(self):
         def forward(m, x):
-            y = functional.conv2d(x, m.c.weight, None, 1, 1)
-            y = functional.dropout(y, training=m.training)
-            return functional.batch_norm(y, m.bn.running_mean, m.bn.running_var, eps=0.1), m.c(x)
+            y = functional.conv2d(x, m.c.weight, m.c.bias, 1, 1)
+            return m.bn(functional.dropout(y, training=m.training))
 
-        folds(Net(forward, c=conv(), bn=norm()))
+        folds(Net(forward, c=conv(bias=False), bn=norm()))
 
     def test_a_frozen_norm_folds_under_its_name(self):
         _, report = folds(nn.Sequential(conv(), Frozen(4)))
         assert str(report.folded[0]) == "folded '1' into '0'"
 
-    def test_arithmetic_with_numbers_folds_or_merges(self):
-        folds(Net(lambda m, x: 1 - m.bn(m.c(x / 255) * 2), c=conv(), bn=norm()))
-        checked(Net(lambda m, x: (3 - x / 2) * 5 + 1 + torch.add(x, 1, alpha=2)))
-
-    @pytest.mark.parametrize("first", [norm(affine=False), NormAct(4), Frozen(4)])
+    @pytest.mark.parametrize("first", [norm(), NormAct(4), Frozen(4)])
     def test_norms_in_a_row_merge_where_nothing_is_between(self, first):
         _, report = checked(nn.Sequential(first, norm(), norm(affine=False)))
         assert len(report.kept) == 1 + isinstance(first, NormAct)
@@ -344,9 +343,9 @@ class TestGuards:
             return m.bn(m.c(y))
 
         _, report = fold(randomized(Net(forward, c=conv(), bn=norm())), noise(*IMAGES))
-        assert "changes as the model runs" in report.kept[1].reason
+        assert "its running_mean is also read" in report.kept[0].reason
 
-    @pytest.mark.parametrize("owner", ["0", "0.0", "0.1"])
+    @pytest.mark.parametrize("owner", ["0.0", "0.1"])
     def test_hooks_still_see_what_they_saw(self, owner):
         model = nn.Sequential(nn.Sequential(conv(), norm()))
         model.get_submodule(owner).register_forward_hook(lambda module, args, y: y.square())
@@ -361,11 +360,11 @@ class TestGuards:
     def test_a_parametrized_layer_is_left_alone(self):
         keeps(nn.Sequential(parametrizations.weight_norm(conv()), norm()), "parametrized")
 
-    def test_a_pruned_layer_is_left_alone(self):
+    def test_a_pruned_layer_takes_its_norm(self):
         model = randomized(nn.Sequential(conv(), norm()))
         prune.l1_unstructured(model[0], "weight", 0.5)
         folded, report = fold(model, x := noise(*IMAGES))
-        assert "has hooks" in report.kept[0].reason
+        assert report.folded
         assert_close(folded(x), model(x))
 
     def test_a_layer_that_standardizes_its_weight_is_left_alone(self):
@@ -373,7 +372,10 @@ class TestGuards:
             def _conv_forward(self, x, weight, bias):
                 return super()._conv_forward(x, weight / weight.std(), bias)
 
-        keeps(nn.Sequential(Standardized(4, 4, 1), norm()), "does not evaluate")
+        keeps(
+            nn.Sequential(Standardized(4, 4, 1), norm()),
+            "weight and bias of one module as they are",
+        )
 
     def test_a_change_of_type_is_in_the_way(self):
         model = Net(lambda m, x: m.c(x * 0.5), c=conv()).eval()
@@ -458,8 +460,7 @@ class TestTracing:
 
     def test_a_submodule_that_cannot_be_traced_is_called_as_it_is(self):
         _, report = checked(nn.Sequential(conv(), norm(), self.branching()))
-        assert [entry.norm for entry in report.folded] == ["1"]
-        assert str(report.kept[0]).startswith("kept '2.bn': it is inside '2', which cannot be")
+        assert [entry.norm for entry in report.folded] == ["1", "2.bn"]
 
     @pytest.mark.filterwarnings("ignore::DeprecationWarning")
     def test_compiled_code_is_not_entered(self):
@@ -471,7 +472,7 @@ class TestTracing:
     def test_a_layer_that_such_a_submodule_shares_is_not_changed_for_it(self):
         parts = {"inner": self.branching(), "bn": norm()}
         _, report = checked(Net(lambda m, x: m.bn(m.inner.c(x)) + m.inner(x.abs()), **parts))
-        assert report.folded
+        assert not report.folded
 
     @pytest.mark.parametrize(
         ("function", "reason"),
@@ -512,6 +513,18 @@ class TestTracing:
         assert report.folded
         for seed in range(3):
             assert_close(folded(noise(*IMAGES, seed=seed)), model(noise(*IMAGES, seed=seed)))
+
+    def test_the_copy_refuses_inputs_of_another_rank(self):
+        layers = {"fc": nn.Linear(4, 4), "bn": nn.BatchNorm1d(4)}
+        for function, pack, name in [
+            (lambda m, x: m.bn(m.fc(x)), lambda x: x, "x"),
+            (lambda m, x: m.bn(m.fc(x["rows"][0])), lambda x: {"rows": [x]}, r"x\['rows'\]\[0\]"),
+        ]:
+            folded, report = fold(randomized(Net(function, **layers)), pack(noise(4, 4)))
+            assert report.folded
+            for each in (folded, pickle.loads(pickle.dumps(folded))):
+                with pytest.raises(AssertionError, match=f"folded for {name} with 2 dimensions"):
+                    each(pack(noise(4, 4, 4)))
 
     def test_the_copy_takes_the_arguments_of_the_example(self):
         class Optional(nn.Sequential):

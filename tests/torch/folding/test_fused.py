@@ -36,7 +36,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         y = self.bn(self.c(x), residual=5 * x, mask=x[:, 0] > 0)
-        return self.bn(self.c(y), mask=x[:1, :1] > 0) + self.bn(self.c(x))
+        return self.bn(self.c(y), x, x[:1, :1] > 0)
 
 
 def folded_by_every_route(model, shape, folder):
@@ -50,6 +50,7 @@ def folded_by_every_route(model, shape, folder):
         x = noise(3, *shape[1:], seed=1)
         for each in (result, pickle.loads(pickle.dumps(result))):
             assert_close(each(x), model(x), rtol=1e-9, atol=1e-9)
+        assert b"numbn" not in pickle.dumps(result)
     return in_place
 
 

@@ -76,13 +76,10 @@ class TestTheModel:
         modules = list(model.modules())
         report = folds(model, (1, 3, 32, 32), (2, 3, 48, 40))
         assert isinstance(report, numbn.graph.Report)
-        assert str(report).splitlines()[:2] == [
-            "exact on the paths that the example took",
-            "folded 'bn1' into 'conv1'",
-        ]
+        assert str(report).splitlines()[0] == "folded 'bn1' into 'conv1'"
         assert list(model.modules()) == modules
         assert type(model.bn1) is nn.Identity
-        assert not any("bn" in key or "downsample.1" in key for key in model.state_dict())
+        assert not any("bn" in key or "downsample.1" in key for key, _ in model.named_parameters())
         assert not any(module.training for module in model.modules())
         assert b"numbn" not in pickle.dumps(model)
         assert not fold_in_place(model, noise(1, 3, 32, 32)).folded
@@ -157,7 +154,7 @@ class TestWhatElseANormDoes:
     def test_timm_s_activation_keeps_its_name_and_parameters(self):
         layer = architectures.timm().layers.BatchNormAct2d(4, act_layer="prelu")
         folds(model := nn.Sequential(conv(), layer))
-        assert list(model.state_dict()) == ["0.weight", "0.bias", "1.act.weight"]
+        assert list(dict(model.named_parameters())) == ["0.weight", "0.bias", "1.act.weight"]
 
     def test_a_synchronized_norm_with_an_activation_folds(self):
         timm = architectures.timm()
@@ -200,7 +197,7 @@ class TestWhatElseANormDoes:
 
         bn = norm()
         bn.__class__ = Doubled
-        keeps(nn.Sequential(conv(), bn), "no plain batch norm")
+        keeps(nn.Sequential(conv(), bn), "computed by a property")
 
     def test_a_frozen_norm_that_broadcasts_its_input_stays(self):
         keeps(nn.Sequential(nn.Conv2d(4, 1, 1), Frozen(4)), "no plain batch norm")
@@ -247,13 +244,13 @@ class TestSharing:
 
     def test_a_layer_that_a_closure_calls_stays(self):
         c = conv()
-        keeps(pair(lambda m, x: m.bn(m.c(x)) * c(x), c=c), "closure")
+        keeps(pair(lambda m, x: m.bn(m.c(x)) * c(x), c=c), "called 2 times")
 
     def test_a_weight_that_forward_finds_elsewhere_stays(self):
         c = conv()
         model = pair(lambda m, x: m.bn(functional.conv2d(x, *m.arrays)), c=c)
         model.arrays = [c.weight, c.bias]
-        keeps(model, "would not use a new weight")
+        keeps(model, "as they are")
 
 
 class TestGuards:
@@ -265,24 +262,16 @@ class TestGuards:
             keep(m, y := m.c(x))
             return m.bn(y)
 
-        keeps(pair(forward, seen=[]), "is kept after the call")
+        keeps(pair(forward, seen=[]), "more than once")
 
     def test_a_value_in_an_output_of_any_class_stays(self):
         model = randomized(pair(lambda m, x: slice(y := m.c(x), m.bn(y))))
-        assert "is kept after the call" in fold_in_place(model, noise(*IMAGES)).kept[0].reason
+        assert "more than once" in fold_in_place(model, noise(*IMAGES)).kept[0].reason
 
     def test_a_cache_that_the_first_run_fills_is_no_difference(self):
         ramp = functools.cache(torch.arange)
         model = randomized(pair(lambda m, x: m.bn(m.c(x)) + ramp(4).sin()))
         assert fold_in_place(model, noise(*IMAGES)).folded
-
-    def test_garbage_keeps_nothing(self):
-        def forward(m, x):
-            cycle = [m.c(x)]
-            cycle.append(cycle)
-            return m.bn(cycle[0])
-
-        folds(pair(forward))
 
     @pytest.mark.parametrize(
         "read",
@@ -309,18 +298,43 @@ class TestGuards:
         folds(model)
         model = nn.Sequential(nn.Sequential(conv()), norm())
         model[0].register_forward_hook(lambda module, args, y: vars(module).update(y=y))
-        keeps(model, "is kept after the call")
+        keeps(model, "has hooks")
 
     def test_a_layer_that_transforms_its_weight_stays(self):
         class Standardized(nn.Conv2d):
             def _conv_forward(self, x, weight, bias):
                 return super()._conv_forward(x, weight / weight.std(), bias)
 
-        keeps(nn.Sequential(Standardized(4, 4, 1), norm()), "does not evaluate")
+        keeps(nn.Sequential(Standardized(4, 4, 1), norm()), "as they are")
         keeps(nn.Sequential(parametrizations.weight_norm(conv()), norm()), "parametrized")
+
+    @pytest.mark.parametrize("order", [1, -1])
+    def test_a_pruned_layer_folds_and_its_zeros_stay(self, order):
+        layer, x = conv(bias=False), noise(*IMAGES)
+        model = randomized(nn.Sequential(*[layer, norm()][::order]))
+        prune.l1_unstructured(layer, "weight", 0.5)
+        layer.weight_orig.data.mul_(2)  # as a step of training does, after the last call
+        expected, zeros = model(x), layer.weight == 0
+        assert fold_in_place(model, x).folded
+        assert torch.equal(layer.weight == 0, zeros)
+        assert_close(model(x), expected)
+        prune.remove(layer, "weight")
+        assert zeros.sum() == 8
+        assert torch.equal(layer.weight == 0, zeros)
+        assert_close(model(x), expected)
+
+    @pytest.mark.parametrize(("index", "reason"), [(0, "bias is pruned"), (1, "prune.remove")])
+    def test_a_pruned_bias_or_norm_is_named(self, index, reason):
         model = randomized(nn.Sequential(conv(), norm()))
-        prune.l1_unstructured(model[0], "weight", 0.5)
-        assert "has hooks" in fold_in_place(model, noise(*IMAGES)).kept[0].reason
+        prune.l1_unstructured(model[index], "bias", 0.5)
+        assert reason in fold_in_place(model, noise(*IMAGES)).kept[0].reason
+
+    def test_an_exported_program_is_told_to_fold_first(self):
+        x = noise(*IMAGES)
+        program = torch.export.export(randomized(nn.Sequential(conv(), norm())), (x,))
+        assert "fold before exporting" in fold_in_place(program.module(), x).kept[0].reason
+        with pytest.raises(FoldError, match="fold before exporting"):
+            fold_in_place(program, x)
 
     def test_a_layer_that_would_ignore_a_bias_stays_and_the_others_fold(self):
         class Unbiased(nn.Conv2d):
@@ -330,7 +344,7 @@ class TestGuards:
         layers = Unbiased(4, 4, 1, bias=False), norm(), nn.ReLU(), conv(), norm()
         report = checked(nn.Sequential(*layers))
         assert [entry.norm for entry in report.folded] == ["4"]
-        assert "would not use a new weight or bias" in report.kept[0].reason
+        assert "as they are" in report.kept[0].reason
 
     @pytest.mark.parametrize(
         "function",
@@ -344,7 +358,7 @@ class TestGuards:
         keeps(pair(function), "the shift cannot move", other=(2, 4, 5, 5))
 
     def test_arithmetic_in_a_forward_is_in_the_way(self):
-        keeps(pair(lambda m, x: m.bn(m.c(x) * 2)), "cannot be changed")
+        keeps(pair(lambda m, x: m.bn(m.c(x) * 2)), "mul 'mul' is no layer")
 
     def test_a_norm_that_is_a_function_stays(self):
         def forward(m, x):
@@ -372,17 +386,21 @@ class TestGuards:
             fold_in_place(inner, noise(*IMAGES))
 
     @pytest.mark.parametrize(
-        ("function", "message"),
+        ("function", "reason"),
         [
-            (lambda m, x: m.bn(m.c(x[0, 0])), "fails on the example inputs"),
-            (lambda m, x: m.bn._check_input_dim(x) or m.bn(m.c(x)), "fails without its norms"),
-            (lambda m, x: m.bn(m.c(-x if m.c.bias is None else x)), "runs other functions"),
+            (lambda m, x: m.bn._check_input_dim(x) or m.bn(m.c(x)), "its _check_input_dim"),
+            (lambda m, x: m.bn(m.c(x)) * isinstance(m.bn, nn.BatchNorm2d), "its __class__"),
+            (lambda m, x: m.bn(m.c(x)) + m.bn.eps, "its eps"),
+            (lambda m, x: m.bn(m.c(-x if m.c.bias is None else x)), "its bias is also read"),
         ],
     )
-    def test_after_an_error_the_model_is_as_it_was(self, function, message):
-        model = randomized(pair(function))
+    def test_code_that_would_notice_the_fold_keeps_the_norm(self, function, reason):
+        keeps(pair(function), reason)
+
+    def test_after_an_error_the_model_is_as_it_was(self):
+        model = randomized(pair(lambda m, x: m.bn(m.c(x[0, 0]))))
         before = snapshot(model)
-        with pytest.raises(FoldError, match=message):
+        with pytest.raises(FoldError, match="fails on the example inputs"):
             fold_in_place(model, noise(*IMAGES))
         assert snapshot(model) == before
 

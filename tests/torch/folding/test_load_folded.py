@@ -61,7 +61,7 @@ def test_a_resnet_computes_what_it_did(tmp_path, suffix, keep_norms):
     source, path = save(tmp_path / f"in{suffix}", arrays), tmp_path / f"out{suffix}"
     fold.file(source, path, RESNET_PAIRS, keep_norms=keep_norms)
     assert load_folded(model, str(path)) is model
-    assert sum(isinstance(m, nn.BatchNorm2d) for m in model.modules()) == 20 * keep_norms
+    assert not any(isinstance(m, nn.BatchNorm2d) for m in model.modules())
     assert not any(module.training for module in model.modules())
     assert_close(model(noise(2, 3, 32, 32)), trained(noise(2, 3, 32, 32)))
 
@@ -84,7 +84,7 @@ def test_other_norms_keep_what_else_they_do(folded, norm, keep_norms):
     with RunningNorms() as running:
         found = loaded(X)
     assert_close(found, trained(X))
-    assert running.count == len(norms_of(loaded)) == 1 + keep_norms
+    assert running.count == len(norms_of(loaded)) == 1
 
 
 def test_a_norm_with_a_hook_stays_and_passes_its_input_on(folded):
@@ -92,6 +92,39 @@ def test_a_norm_with_a_hook_stays_and_passes_its_input_on(folded):
     for each in (trained, model):
         each[1].register_forward_hook(lambda norm, args, y: y * len(norm.running_var))
     assert_close(load_folded(model, folded(trained.state_dict()))(X), trained(X))
+
+
+class Standardized(nn.Conv2d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight / weight.std(), bias)
+
+
+class Rectified(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+class Padded(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, (0, x.size(3) % 2)))
+
+
+@both_modes
+@pytest.mark.parametrize("layer", [Standardized, Rectified])
+def test_a_layer_that_does_more_than_the_fold_took_is_refused(folded, layer, keep_norms):
+    path = folded(randomized(build(layer=layer)).state_dict(), keep_norms=keep_norms)
+    refuses(build(layer=layer), path, "does not just apply its weight and bias")
+
+
+def test_a_layer_that_pads_first_takes_only_the_norm_after_it(folded):
+    trained = randomized(build(layer=Padded))
+    assert_close(
+        load_folded(build(layer=Padded), path := folded(trained.state_dict()))(X), trained(X)
+    )
+    path.unlink()
+    model = randomized(nn.Sequential(nn.BatchNorm2d(4), Padded(4, 4, 1)))
+    pairs = plan(("1:0", {"kind": "conv", "direction": "next", "padding": 0}))
+    refuses(model, folded(model.state_dict(), pairs), "does not just apply")
 
 
 def test_an_eps_that_only_the_code_has_is_checked(folded):

@@ -81,9 +81,9 @@ def test_a_layer_between_norms_takes_the_one_right_after_it(planned):
         (lambda m, x: m.bn(m.pool(m.c(x))), "negative"),
         (lambda m, x: m.padded(m.bn(x)), "the shift cannot move"),
         (lambda m, x: m.bn(m.c(x) + m.padded(x)), "one norm and one layer"),
-        (lambda m, x: m.fc(m.bn(x).transpose(1, 2).flatten(1)), "cannot state"),
+        (lambda m, x: m.fc(m.bn(x).transpose(1, 2).flatten(1)), "reshape"),
         (lambda m, x: m.bn(m.twice(x)), "several names"),
-        (lambda m, x: m.c(x), "did not reach"),
+        (lambda m, x: m.c(x), "no method"),
     ],
 )
 def test_what_no_pair_can_state_for_all_weights_is_unpaired(planned, function, note):

@@ -1,0 +1,396 @@
+"""What a model's code does with its layers and norms, in every method and for every argument."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from ..._folding.algebra import FoldError
+from .._source import syntax_tree
+from .calls import LAYERS, call_of, is_layer, reads_shapes_only
+from .code import ARGUMENTS, Function, Reader, Starred, choice, is_library
+from .modules import (
+    ARRAYS,
+    function_of,
+    hooks_of,
+    is_compiled,
+    is_norm,
+    key,
+    pruned,
+    tensors_of,
+    why_sealed,
+    without_numbn,
+)
+from .remains import GAP, Parts, dissect, may_change_answer
+
+_CALLS_PER_MODULE = 100  # of Python functions, in one method. Real models make fewer than ten.
+
+
+@dataclass
+class Program:
+    """One graph for all the methods of a model. Modules go by their first path."""
+
+    model: nn.Module
+    graph: fx.Graph
+    layers: dict[str, list[fx.Node]] = field(default_factory=dict)  # the calls of each
+    norms: dict[str, list[fx.Node]] = field(default_factory=dict)
+    parts: dict[str, Parts] = field(default_factory=dict)  # of each norm
+    obstacles: dict[str, str] = field(default_factory=dict)  # why these must stay as they are
+    methods: dict[fx.Node, str] = field(default_factory=dict)  # which method makes each node
+    results: dict[fx.Node, str] = field(default_factory=dict)  # which method returns these
+    helpers: set[str] = field(default_factory=set)  # the methods that are steps of a submodule
+
+    def __post_init__(self) -> None:
+        self.modules = dict(self.model.named_modules())
+
+
+def read_program(model: nn.Module, *, only_forward: bool = False) -> Program:
+    """Read the code of `model`. The result refers to a copy, which shares the model's memory."""
+    plain = without_numbn(model)
+    changed: dict[Any, Any] = {}
+    # An attribute that the code writes to is no setting. If it was taken for one, read again.
+    for _ in range(5):
+        reader = _ModelReader(plain, model)
+        reader.changed.update(changed)
+        try:
+            reader.read_methods(only_forward=only_forward)
+        except RecursionError:
+            raise FoldError("the model's code is nested too deeply to be read") from None
+        if not (mistaken := reader.changed.keys() & reader.consulted.keys() - changed.keys()):
+            break
+        changed |= {place: reader.changed[place] for place in mistaken}
+    program = reader.program
+    _drop_unused(program.graph)
+    _find_calls(program)
+    _check_tensors(program)
+    return program
+
+
+class _ModelReader(Reader):
+    def __init__(self, model: nn.Module, original: nn.Module) -> None:
+        super().__init__()
+        self.program = Program(model, self.graph, obstacles=_seals(model))
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        # A closure or a global variable still refers to a module of the original.
+        self._twins = dict(zip(map(id, original.modules()), model.modules(), strict=True))
+        tensors = [*tensors_of(model), *tensors_of(original)]
+        self._names = {id(tensor): name for name, tensor in reversed(tensors)}
+        self._passed: dict[str, dict[str, bool]] = {}  # the arguments of each norm's first call
+        self._objections: dict[str, str] = {}  # those of the method that is being read
+        self._is_lost = False
+        self._recorded = _recorded_by_transformers(model)
+
+    def read_methods(self, *, only_forward: bool) -> None:
+        self._read_method("forward", self.program.model)
+        methods = [] if only_forward else list(_methods(self.program.modules))
+        # A private method counts where a public one calls it, or else by itself.
+        for name, method in sorted(methods, key=lambda each: _is_private(each[0])):
+            if not _is_private(name) or syntax_tree(method.__func__) not in self.entered:
+                self._read_method(name, method)
+            if "." in name and name.rpartition(".")[2] in _names_used_by(method.__self__):
+                self.program.helpers.add(name)
+        for (identity, attribute), (module, _) in self.changed.items():
+            if attribute and identity in self._paths and (is_norm(module) or _has_matrix(module)):
+                reason = f"its {attribute} changes as the model runs"
+                self.program.obstacles.setdefault(self._paths[identity], reason)
+
+    def _read_method(self, name: str, method: Any) -> None:
+        """Add a method to the graph, unless it only sets up, inspects or edits the model."""
+        start, changed = self.use("start"), dict(self.changed)
+        self._objections, self._is_lost = {}, False
+        self.calls_left = _CALLS_PER_MODULE * (len(self._paths) + 50)
+        result = self.call(method, [ARGUMENTS], {})
+        self.call_given([result], only=Function)  # the caller may call a function that it gets
+        self.program.results[end := self.use(name, result)] = name
+        nodes = [start]
+        while nodes[-1] is not end:
+            nodes.append(nodes[-1].next)
+        if name == "forward" or self._is_lost or _computes(nodes):
+            self.program.methods |= dict.fromkeys(nodes, name)
+            self.program.obstacles = self._objections | self.program.obstacles
+        else:
+            self.changed = changed
+            for node in reversed(nodes):
+                self.graph.erase_node(node)
+
+    def admit(self, value: Any) -> Any:
+        return super().admit(self._twins.get(id(value), value))
+
+    def tensor(self, tensor: torch.Tensor) -> fx.Node:
+        name = self._names.get(id(tensor))
+        return self.vague() if name is None else self.node("get_attr", name)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """A layer's missing bias is a node too, since the layer may gain one."""
+        value, path = super().attribute(owner, name), self._paths.get(id(owner))
+        is_tensor = isinstance(value, torch.Tensor) and (
+            id(value) in self._names or (path is not None and name in pruned(owner))
+        )
+        if path is None or not (
+            is_tensor or (value is None and name == "bias" and _has_matrix(owner))
+        ):
+            return value
+        node = self.node("get_attr", key(path, name))
+        node.meta["is_none"] = value is None  # only the nodes of attributes have this
+        return node
+
+    def are_same(self, left: Any, right: Any) -> Any:
+        node, other = (left, right) if isinstance(left, fx.Node) else (right, left)
+        if isinstance(node, fx.Node) and other is None:
+            if node.meta.get("is_none"):
+                self.use("a test for None", node)
+                return True
+            if node.op == "get_attr" or call_of(node, self.program.model):
+                return False
+        return super().are_same(left, right)
+
+    def ask(self, owner: Any, question: str, *classes: Any) -> None:
+        path = self._paths.get(id(owner))
+        if path is not None and is_norm(owner) and may_change_answer(owner, question, *classes):
+            self._objections.setdefault(path, f"the model's code asks for its {question}")
+
+    def lose_track(self, values: Any, reason: str, *, surely: bool = True) -> None:
+        for each in self.contents(values):
+            if isinstance(module := getattr(each, "__self__", each), nn.Module):
+                self._is_lost |= surely
+                for inner in self._twins.get(id(module), module).modules():
+                    if (path := self._paths.get(id(inner))) is not None:
+                        self._objections.setdefault(path, f"it is within reach of {reason}")
+
+    def call_module(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        module = self._twins.get(id(module), module)
+        if is_compiled(module):
+            self.lose_track(module, "compiled code")
+            return self.use("compiled", args, kwargs)
+        if not (hooks := hooks_of(module)) and not self._is_recorded(module):
+            return self._forward(module, args, kwargs)
+        # A hook may look at the arguments and at the result, and may replace either.
+        given = self.vague(self.use("hook", args, kwargs), self.bag(args, kwargs), name="hook")
+        result = self._forward(
+            module, [self.vague(a, given) if isinstance(a, fx.Node) else a for a in args], kwargs
+        )
+        results = [self.call(hook, [module, Starred(given)], {}) for hook in hooks]
+        is_leaf = isinstance(result, fx.Node) and result.op == "call_module"
+        if is_leaf and result.target in self.program.obstacles:
+            return result  # nothing folds into it, and it has the better reason
+        return self.vague(self.use("hook", result), *results, self.bag(result), name="hook")
+
+    def _is_recorded(self, module: nn.Module) -> bool:
+        """Transformers adds hooks to these modules when a call asks for the hidden states."""
+        path = self._paths.get(id(module), "")
+        return any(
+            isinstance(module, kind) if isinstance(kind, type) else f".{path}".endswith(kind)
+            for kind in self._recorded
+        )
+
+    def _forward(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        path = self._paths.get(id(module))
+        if path is not None and is_norm(module) and path not in self.program.obstacles:
+            try:
+                return self._call_norm(path, module, args, kwargs)
+            except FoldError as refusal:
+                self._objections.setdefault(path, str(refusal))
+        is_leaf = function_of(module) or (
+            is_library(type(module)) and is_library(module.forward) and not [*module.children()]
+        )
+        if not is_leaf or isinstance(module, nn.Sequential | fx.GraphModule):
+            return self.call(module.forward, args, kwargs)
+        if path is None:
+            return self.use(type(module).__name__, args, kwargs)
+        node = self.node("call_module", path, args, kwargs, path or "model")
+        if not function_of(module):  # such a module reads its own tensors, which may be tied
+            self.use(node.name, [*module.parameters(), *module.buffers()] or ())
+        return node
+
+    def _call_norm(self, path: str, norm: nn.Module, args: list[Any], kwargs: Any) -> Any:
+        """Record the normalization as one node, and whatever else the norm does as it is."""
+        bound = _arguments_of(norm, args, kwargs)
+        if any(
+            value in self.optional for value in [*bound.values()][1:] if isinstance(value, fx.Node)
+        ):
+            raise FoldError("one of its arguments may or may not be None")
+        passed = {name: value is not None for name, value in [*bound.items()][1:]}
+        if path not in self._passed:
+            self.program.parts[path], self._passed[path] = dissect(norm, passed), passed
+        elif self._passed[path] != passed:
+            raise FoldError("its calls differ in the arguments that they leave out")
+
+        values: dict[fx.Node, Any] = {}
+        for node in self.program.parts[path].rest.nodes:
+            inputs, named = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.name == GAP:
+                values[node] = self.node("call_module", path, inputs, name=path or "model")
+            elif node.op == "placeholder":
+                values[node] = bound.get(node.target, *inputs)
+            elif node.op == "output":
+                return inputs[0]
+            elif node.op == "call_module":
+                values[node] = self.call(norm.get_submodule(node.target), [*inputs], {**named})
+            elif node.op == "get_attr":
+                owner, _, name = node.target.rpartition(".")
+                values[node] = self.admit(self.attribute(norm.get_submodule(owner), name))
+            else:
+                values[node] = self.node(node.op, node.target, inputs, named)
+        raise AssertionError("a graph ends with its output")
+
+
+def _arguments_of(norm: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name the arguments of a norm's call. A stock norm may be converted, and so take three."""
+    forward = (lambda input, residual=None, mask=None: 0) if function_of(norm) else norm.forward
+    if any(isinstance(each, Starred) for each in args):
+        raise FoldError("the arguments of its call are not known")
+    try:
+        return inspect.signature(forward).bind(*args, **kwargs).arguments
+    except TypeError:
+        raise FoldError("one of its calls does not fit its forward") from None
+
+
+def _methods(modules: dict[str, nn.Module]) -> Iterator[tuple[str, MethodType]]:
+    """Yield each method that may be called from outside, other than a `forward`."""
+    by_class: dict[type, list[str]] = {}
+    for path, module in modules.items():
+        if is_norm(module) or is_compiled(module):
+            continue
+        if (kind := type(module)) not in by_class:
+            own = (base for base in kind.__mro__ if not is_library(base) and _knows_layers(base))
+            members = {name: inspect.getattr_static(kind, name) for b in own for name in vars(b)}
+            functions = (n for n, member in members.items() if isinstance(member, FunctionType))
+            by_class[kind] = [n for n in functions if n != "forward" and not n.startswith("__")]
+        for name in by_class[kind]:
+            if isinstance(method := getattr(module, name), MethodType):
+                yield key(path, name), method
+
+
+def _is_private(name: str) -> bool:
+    return name.rpartition(".")[2].startswith("_")
+
+
+def _names_used_by(module: object) -> set[str]:
+    """Return the attributes that the methods of a module refer to."""
+    bases = (base for base in type(module).__mro__ if not is_library(base) and _knows_layers(base))
+    members = (member for base in bases for member in vars(base).values())
+    functions = (inspect.unwrap(each) for each in members if isinstance(each, FunctionType))
+    return {name for function in functions for name in function.__code__.co_names}
+
+
+def _knows_layers(kind: type) -> bool:
+    """The base classes of transformers only save, load and set up a model, or call `forward`."""
+    package, _, rest = kind.__module__.partition(".")
+    return package != "transformers" or rest.startswith("models.")
+
+
+def _recorded_by_transformers(model: nn.Module) -> set[type | str]:
+    """Return the classes, or the ends of the paths, of the modules that give hidden states."""
+    tables = [getattr(module, "_can_record_outputs", None) or {} for module in model.modules()]
+    entries = [entry for table in tables for entry in table.values()]
+    specs = [spec for entry in entries for spec in (entry if isinstance(entry, list) else [entry])]
+    fields = ("target_class", "class_name")
+    kinds = (getattr(spec, name, spec) for spec in specs for name in fields)
+    return {kind for kind in kinds if isinstance(kind, type | str)}
+
+
+def _computes(nodes: list[fx.Node]) -> bool:
+    """Tell whether a method calls a module, or applies a model's tensor to its own arguments."""
+    stored: set[fx.Node] = set()  # what is made from the model's tensors
+    given: set[fx.Node] = set()  # what is made from the method's arguments alone
+    for node in nodes:
+        if node.op == "call_module" or is_layer(node):
+            return True
+        sources = [] if reads_shapes_only(node) else node.all_input_nodes
+        has_stored, has_given = (not group.isdisjoint(sources) for group in (stored, given))
+        if node.op == "get_attr" or has_stored:
+            stored.add(node)
+            name = str(getattr(node.target, "__name__", node.target))
+            is_edit = sources and sources[0] in stored and name.endswith("_") and name[0] != "_"
+            if has_given and not is_edit and name not in ("choice", "unknown"):
+                return True
+        elif node.op == "placeholder" or has_given:
+            given.add(node)
+    return False
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) >= 2
+
+
+def _seals(model: nn.Module) -> dict[str, str]:
+    """Return the modules that cannot be changed whatever the code does, each with the reason."""
+    seals, compiled = {}, dict[str, str]()
+    for path, module in model.named_modules():  # parents come first
+        if path and (outer := compiled.get(path.rpartition(".")[0])):
+            compiled[path] = seals[path] = outer
+        elif reason := why_sealed(module):
+            seals[path] = f"it {reason}"
+            if is_compiled(module):
+                compiled[path] = f"it is inside {path!r}, which {reason}"
+    return seals
+
+
+def _drop_unused(graph: fx.Graph) -> None:
+    """A choice that nothing reads, such as that of a spent variable, hides no fold."""
+    for node in reversed(graph.nodes):
+        if not node.users and (node.op in ("get_attr", "placeholder") or node.target is choice):
+            graph.erase_node(node)
+
+
+def _find_calls(program: Program) -> None:
+    for node in program.graph.nodes:
+        call = call_of(node, program.model)
+        if node.op == "call_module" and is_norm(program.modules[node.target]):
+            if node.target in program.parts:
+                program.norms.setdefault(node.target, []).append(node)
+        elif call is not None and call.function in LAYERS:
+            path = _owner(call.arguments) if call.module is None else node.target
+            if path is not None:
+                program.layers.setdefault(path, []).append(node)
+
+
+def _owner(arguments: dict[str, Any]) -> str | None:
+    """Find the module whose weight and bias a function is given, as they are."""
+    weight, bias = (arguments.get(name) for name in ("weight", "bias"))
+    if not all(isinstance(each, fx.Node) and "is_none" in each.meta for each in (weight, bias)):
+        return None
+    path, _, name = weight.target.rpartition(".")  # type: ignore[union-attr]
+    return path if name == "weight" and bias.target == key(path, "bias") else None  # type: ignore[union-attr]
+
+
+def _check_tensors(program: Program) -> None:
+    """The guard on the tensors that a fold changes: only their module's calls may see them."""
+    calls = program.layers | program.norms
+    ties = defaultdict(list)
+    for name, tensor in tensors_of(program.model):
+        if name.rpartition(".")[0] in program.modules:  # a module's second name makes no tie
+            is_plain = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
+            ties[(is_plain and tensor.data_ptr()) or id(tensor)].append(name)
+    for group in (group for group in ties.values() if len(group) > 1):
+        for index, full_name in enumerate(group):
+            path, _, name = full_name.rpartition(".")
+            if path in calls:
+                program.obstacles.setdefault(path, f"its {name} is tied to {group[index - 1]!r}")
+
+    allowed = {path: set(nodes) for path, nodes in calls.items()}
+    for node in program.graph.find_nodes(op="get_attr"):
+        path, _, name = node.target.rpartition(".")
+        is_changed = name.removesuffix("_orig") in ARRAYS
+        if is_changed and path in calls and (user := _reader(node, allowed[path].__contains__)):
+            where = f"by {user.name!r} in {program.methods[user]}()"
+            program.obstacles.setdefault(path, f"its {name} is also read {where}")
+
+
+def _reader(node: fx.Node, is_allowed: Callable[[fx.Node], bool]) -> fx.Node | None:
+    """Find a node that looks at the values in `node`, and may not."""
+    pending, seen = [node], set()
+    while pending:
+        for user in pending.pop().users:
+            if user.target is choice:
+                if user not in seen:
+                    seen.add(user)
+                    pending.append(user)
+            elif not (reads_shapes_only(user) or is_allowed(user)):
+                return user
+    return None
