@@ -81,6 +81,7 @@ def _weights(layer: Layer, nodes: list[Node]) -> list[Weight]:
     *depthwise, last = (node.role for node in nodes if isinstance(node.role, rules.Layer))
     for first in depthwise:
         if first.bias is not None:  # a separable layer has one bias, at its end
+            # With statistics of 0 and 1, the bias is not mistaken for a mean that cancels.
             last = last.after(ScaleShift.from_batch_norm(1, first.bias, 0, 1, eps=0))
     layer.config["use_bias"] = last.bias is not None
     arrays = *(first.weight for first in depthwise), last.weight, last.bias
