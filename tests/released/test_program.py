@@ -190,6 +190,6 @@ def test_pytorch(tmp_path):
     torch.testing.assert_close(folded(x), model(x))
 
     torch.save(model.state_dict(), tmp_path / "a.pt")
-    fold.file(tmp_path / "a.pt", tmp_path / "b.pt", samples.PLAN, keep_norms=False)
+    fold.file(tmp_path / "a.pt", tmp_path / "b.pt", samples.PLAN)
     loaded = ours.load_folded(model=torch_samples.conv_and_norm(), path=tmp_path / "b.pt")
     torch.testing.assert_close(loaded(x), model(x))

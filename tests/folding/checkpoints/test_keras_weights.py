@@ -155,9 +155,7 @@ def test_a_whole_file_whose_last_layer_has_no_bias_folds_if_the_plan_says_so(tmp
     source, expected = saved(model, tmp_path / "in.weights.h5"), model(X)
     with pytest.raises(FoldError, match='"whole": true'):
         fold.file(source, None, plan("conv:bn", eps=1e-3))
-    fold.file(
-        source, tmp_path / "out.weights.h5", plan("conv:bn", eps=1e-3, whole=True), keep_norms=True
-    )
+    fold.file(source, tmp_path / "out.weights.h5", plan("conv:bn", eps=1e-3, whole=True))
     model.load_weights(tmp_path / "out.weights.h5")
     np.testing.assert_allclose(model(X), expected, 1e-5, 1e-5)
 
@@ -170,9 +168,7 @@ def test_by_default_the_file_fits_only_the_unchanged_model_even_with_branches(tm
         return keras.Model(x, layers.Add()([a, layers.ReLU()(b)]))
 
     source = saved(original := model(), tmp_path / "in.weights.h5")
-    fold.file(
-        source, output := tmp_path / "out.weights.h5", plan("a:bn", eps=1e-3), keep_norms=True
-    )
+    fold.file(source, output := tmp_path / "out.weights.h5", plan("a:bn", eps=1e-3))
     (unchanged := model()).load_weights(output)
     np.testing.assert_allclose(unchanged(X), original(X), 1e-5, 1e-5)
     np.testing.assert_array_equal(unchanged.get_layer("bn").gamma, np.ones(4))
