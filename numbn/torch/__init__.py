@@ -34,8 +34,9 @@ argument, and for every input that brings each layer the rank and type that the 
 `Linear` then `BatchNorm1d` folds for 2-D inputs only. It holds as long as nobody edits the model:
 an attribute that no computing method assigns, such as `self.use_norm`, is taken as it is now.
 
-A fold changes what its layer returns. So a submodule that ends in a layer, called by itself from
-outside the model, may give its output normalized. A norm never moves out of its module's end.
+The promise is about the model's methods. A fold changes what its layer returns, and so also what a
+submodule that ends in that layer returns if you call it by itself. A norm at the end of a
+submodule, such as a backbone, never moves into a layer outside it.
 
 A layer that `torch.nn.utils.prune` has pruned folds, and its zeros stay. A norm stays if:
 

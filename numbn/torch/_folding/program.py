@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial, partialmethod
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -82,7 +83,7 @@ class _ModelReader(Reader):
         self._names = {id(tensor): name for name, tensor in reversed(tensors)}
         self._passed: dict[str, dict[str, bool]] = {}  # the arguments of each norm's first call
         self._objections: dict[str, str] = {}  # those of the method that is being read
-        self._is_lost = False
+        self._method, self._is_lost = "", False
         self._recorded = _recorded_by_transformers(model)
 
     def read_methods(self, *, only_forward: bool) -> None:
@@ -90,9 +91,11 @@ class _ModelReader(Reader):
         methods = [] if only_forward else list(_methods(self.program.modules))
         # A private method counts where a public one calls it, or else by itself.
         for name, method in sorted(methods, key=lambda each: _is_private(each[0])):
-            if not _is_private(name) or syntax_tree(method.__func__) not in self.entered:
+            tree = syntax_tree(getattr(method, "__func__", None))
+            if not _is_private(name) or tree not in self.entered:
                 self._read_method(name, method)
-            if "." in name and name.rpartition(".")[2] in _names_used_by(method.__self__):
+            path, _, own_name = name.rpartition(".")
+            if path and own_name in _names_used_by(self.program.modules[path]):
                 self.program.helpers.add(name)
         for (identity, attribute), (module, _) in self.changed.items():
             if attribute and identity in self._paths and (is_norm(module) or _has_matrix(module)):
@@ -102,7 +105,7 @@ class _ModelReader(Reader):
     def _read_method(self, name: str, method: Any) -> None:
         """Add a method to the graph, unless it only sets up, inspects or edits the model."""
         start, changed = self.use("start"), dict(self.changed)
-        self._objections, self._is_lost = {}, False
+        self._method, self._objections, self._is_lost = name, {}, False
         self.calls_left = _CALLS_PER_MODULE * (len(self._paths) + 50)
         result = self.call(method, [ARGUMENTS], {})
         self.call_given([result], only=Function)  # the caller may call a function that it gets
@@ -151,6 +154,9 @@ class _ModelReader(Reader):
 
     def ask(self, owner: Any, question: str, *classes: Any) -> None:
         path = self._paths.get(id(owner))
+        # Another method that does this trains or edits the model, which no fold is meant for.
+        if self._method == "forward" and question in ("train", "load_state_dict"):
+            self.lose_track(owner, f"a call of {question}() in forward()")
         if path is not None and is_norm(owner) and may_change_answer(owner, question, *classes):
             self._objections.setdefault(path, f"the model's code asks for its {question}")
 
@@ -250,32 +256,39 @@ def _arguments_of(norm: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> d
         raise FoldError("one of its calls does not fit its forward") from None
 
 
-def _methods(modules: dict[str, nn.Module]) -> Iterator[tuple[str, MethodType]]:
-    """Yield each method that may be called from outside, other than a `forward`."""
-    by_class: dict[type, list[str]] = {}
+def _methods(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
+    """Yield each method or property that may be used from outside, other than a `forward`."""
     for path, module in modules.items():
         if is_norm(module) or is_compiled(module):
             continue
-        if (kind := type(module)) not in by_class:
-            own = (base for base in kind.__mro__ if not is_library(base) and _knows_layers(base))
-            members = {name: inspect.getattr_static(kind, name) for b in own for name in vars(b)}
-            functions = (n for n, member in members.items() if isinstance(member, FunctionType))
-            by_class[kind] = [n for n in functions if n != "forward" and not n.startswith("__")]
-        for name in by_class[kind]:
-            if isinstance(method := getattr(module, name), MethodType):
-                yield key(path, name), method
+        for name, member in _own_members(module).items():
+            if name == "forward" or name.startswith("__"):
+                continue
+            if isinstance(member, property) and member.fget:
+                yield key(path, name), MethodType(member.fget, module)
+            elif isinstance(member, partialmethod) or callable(member):
+                method = getattr(module, name)
+                if isinstance(method, partial) or getattr(method, "__self__", None) is module:
+                    yield key(path, name), method
+
+
+def _own_members(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes of a module, and of those of its classes that know its layers."""
+    bases = [base for base in type(module).__mro__ if not is_library(base) and _knows_layers(base)]
+    return {name: each for owner in (*bases[::-1], module) for name, each in vars(owner).items()}
 
 
 def _is_private(name: str) -> bool:
     return name.rpartition(".")[2].startswith("_")
 
 
-def _names_used_by(module: object) -> set[str]:
+def _names_used_by(module: nn.Module) -> set[str]:
     """Return the attributes that the methods of a module refer to."""
-    bases = (base for base in type(module).__mro__ if not is_library(base) and _knows_layers(base))
-    members = (member for base in bases for member in vars(base).values())
+    members = _own_members(module).values()
     functions = (inspect.unwrap(each) for each in members if isinstance(each, FunctionType))
-    return {name for function in functions for name in function.__code__.co_names}
+    return {
+        name for each in functions if inspect.isfunction(each) for name in each.__code__.co_names
+    }
 
 
 def _knows_layers(kind: type) -> bool:

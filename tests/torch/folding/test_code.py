@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import types
 
 import pytest
 
@@ -139,6 +140,7 @@ class Helper:
         lambda m, x, flag: Helper(m).run(x) if flag else plain(m, x, flag),
         lambda m, x, flag: m.c.forward(x) if flag else plain(m, x, flag),
         lambda m, x, flag: plain(m, x, flag) + (sum(p.sum() for p in m.parameters()) * flag),
+        lambda m, x, flag: (m.bn.train(flag), plain(m, x, flag))[1],
         eval("lambda m, x, flag: m.c(x) if flag else m.bn(m.c(x))"),
     ],
 )
@@ -197,6 +199,17 @@ class TestOtherMethods:
     )
     def test_a_method_that_uses_the_layer_alone_keeps_the_norm(self, other):
         assert "other()" in folded(forward=plain, other=other).kept[0].reason
+
+    @pytest.mark.parametrize("kind", ["property", "partial", "instance"])
+    def test_so_does_one_that_is_no_plain_function_of_the_class(self, kind):
+        members = {
+            "property": {"other": property(lambda m: m[0](torch.ones(IMAGES)))},
+            "partial": {"other": functools.partialmethod(lambda m, i, x: m[i](x), 0)},
+        }
+        model = randomized(type("Model", (nn.Sequential,), members.get(kind, {}))(conv(), norm()))
+        if kind == "instance":
+            model.other = types.MethodType(lambda m, x: m[0](x), model)
+        assert "other()" in fold_in_place(model, noise(*IMAGES)).kept[0].reason
 
     def test_methods_that_agree_or_only_set_the_model_up_do_not(self):
         def init_weights(m, std):
