@@ -98,7 +98,7 @@ def source(solver: solve.Solver, stage: Stage, variant: Variant) -> Source:
         common = (function, settings, is_masked), outputs, gpu.each(member, (rows, 0), slot_of_lane)
 
         pace, cursor = start(tiling, walk)
-        while cursor.step < walk.steps:
+        while cursor.step < pace.steps:
             step = cursor.step
             first, cursor = advance_twice(pace, cursor)
             second, cursor = advance_twice(pace, cursor)

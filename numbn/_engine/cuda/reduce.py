@@ -177,8 +177,11 @@ def _is_tiny(magnitudes: Real) -> Real:
 
 
 @device_function
-def _left_float32_range(totals: Totals) -> Real:
-    """More than 0 if it has."""
+def _left_float32_range(is_planar: bool, totals: Totals) -> Real:
+    """More than 0 if it has. Where the block has other channels, an infinity or a NaN among the
+    values does not count: float64 would not mend it, and would change those channels' last bits."""
+    if not (is_planar or gpu.total(gpu.each(_magnitude, (), totals[1])) < _INFINITY):
+        return _ZERO
     fits = gpu.total(gpu.each(_magnitude, (), totals[1] + totals[2])) < _HUGE
     return gpu.total(gpu.each(_is_tiny, (), totals[3])) if fits else _ONE
 
@@ -203,7 +206,7 @@ def _sum_slowly(
     since the compiler would unroll a `for`, and the registers of that would slow every call."""
     row = _row(_totals_of(terms, 0.0, False, origin, origin))
     pace, cursor = start(tiling, walk)
-    while cursor.step < walk.steps:
+    while cursor.step < pace.steps:
         step = cursor.step
         index, cursor = advance(pace, cursor)
         for lane in lanes:
@@ -393,7 +396,8 @@ def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant
         totals = sum_quickly(block, gauges, find_origins(block, gauges))
         is_wide = False
         if is_narrow:
-            is_wide = gpu.any_in_block(gpu.total(gpu.each(_left_float32_range, (), totals)) > _ZERO)
+            out_of_range = gpu.total(gpu.each(_left_float32_range, (is_planar,), totals))
+            is_wide = gpu.any_in_block(out_of_range > _ZERO)
         if is_wide:
             share_slow_sums(block)
         else:

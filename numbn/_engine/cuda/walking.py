@@ -1,6 +1,8 @@
 """One thread's way down its column. Indexes count elements, in 64 bits; −1 is no element."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from . import intrinsics as gpu
 from .intrinsics import device_function
@@ -19,7 +21,7 @@ class Walk(NamedTuple):
 class Cursor(NamedTuple):
     """A place in a walk."""
 
-    step: int
+    step: Any  # an int32, like the pace's steps, which spares registers
     at: int
     in_run: int
 
@@ -27,7 +29,7 @@ class Cursor(NamedTuple):
 class Pace(NamedTuple):
     """What it takes to move a cursor without dividing."""
 
-    steps: int
+    steps: Any
     at_stride: int
     in_run_stride: int
     run: int
@@ -73,8 +75,8 @@ def start(tiling: Tiling, walk: Walk) -> tuple[Pace, Cursor]:
     rows, in_run_stride = gpu.divide(walk.stride, tiling.run)
     at_stride = (rows * tiling.columns * tiling.run + in_run_stride) * walk.lanes
     gap = (tiling.columns - 1) * tiling.run * walk.lanes
-    cursor = Cursor(0, index_at(tiling, walk, 0), gpu.divide(walk.first, tiling.run)[1])
-    return Pace(walk.steps, at_stride, in_run_stride, tiling.run, gap), cursor
+    cursor = Cursor(np.int32(0), index_at(tiling, walk, 0), gpu.divide(walk.first, tiling.run)[1])
+    return Pace(np.int32(walk.steps), at_stride, in_run_stride, tiling.run, gap), cursor
 
 
 @device_function
@@ -84,7 +86,7 @@ def advance(pace: Pace, cursor: Cursor) -> tuple[int, Cursor]:
     at, in_run = cursor.at + pace.at_stride, cursor.in_run + pace.in_run_stride
     if pace.run > 1 and in_run >= pace.run:  # the first test frees interleaved loops of the second
         at, in_run = at + pace.gap, in_run - pace.run
-    return index, Cursor(cursor.step + 1, at, in_run)
+    return index, Cursor(np.int32(cursor.step + 1), at, in_run)
 
 
 @device_function
