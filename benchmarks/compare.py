@@ -1,7 +1,6 @@
 """Print numbn's speed and error beside its peers' and the floor: python -m benchmarks.compare"""
 
 import argparse
-import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -9,7 +8,7 @@ from statistics import geometric_mean
 import numpy as np
 
 from . import fused
-from .contenders import PEERS, ours
+from .contenders import PEERS, is_installed, ours
 from .floor import floor
 from .grid import DTYPES, EPS, GRID, MOST_ERROR, OFF_GRID, OPERATIONS, Batch, Shape
 from .tables import Cell, error_of, microseconds, print_heading, print_row
@@ -83,9 +82,9 @@ def main() -> None:
     options = parser.parse_args()
     peers = options.peers
     if peers is None:
-        peers = [n for n in PEERS if importlib.util.find_spec("jax" if n == "jax" else "torch")]
+        peers = list(filter(is_installed, PEERS))
     if options.chart and not peers:
-        parser.error("--chart needs a peer: install PyTorch or JAX")
+        parser.error("--chart needs a peer: install PyTorch, JAX or oneDNN")
 
     names, cells = ["numbn", *peers], []
     print(f"Median microseconds per call, {options.dtype}")

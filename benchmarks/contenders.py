@@ -5,6 +5,7 @@ result starts with the full-size output that is checked: y, gx or gx2.
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 import numbn
 
+from . import onednn
 from .grid import DECAY, EPS, Batch
 
 Calls = dict[str, Callable[[], Any]]
@@ -158,4 +160,10 @@ def jax_jitted(batch: Batch) -> Calls:
     }
 
 
-PEERS = {"torch": pytorch, "compiled": pytorch_compiled, "jax": jax_jitted}
+PEERS = {"torch": pytorch, "compiled": pytorch_compiled, "jax": jax_jitted, "onednn": onednn.onednn}
+
+
+def is_installed(peer: str) -> bool:
+    if peer == "onednn":
+        return bool(onednn.library())
+    return importlib.util.find_spec("jax" if peer == "jax" else "torch") is not None

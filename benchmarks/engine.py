@@ -1,12 +1,18 @@
 """asv: the CPU engine's time, distance from the floor, memory and start-up."""
 
 import functools
+import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
+
+import numpy as np
+
+import numbn
 
 from .contenders import ours
 from .floor import floor
@@ -71,6 +77,44 @@ class Growth:
         calls = {str(n): ours(Batch.random(Shape((n, *sizes), axis)))[operation] for n in (96, 960)}
         seconds = race(calls, rounds=5)
         return seconds["960"] / seconds["96"]
+
+
+class NewShapes:
+    unit = "ratio"
+
+    def track_time_of_a_new_shape_over_a_repeated_one(self) -> float:
+        x, sizes = Batch.random(Shape((2000, 32))).x, iter(range(100, 2000))
+
+        def seconds(batch_sizes: list[int]) -> float:
+            start = time.perf_counter()
+            for size in batch_sizes:
+                y, stats = numbn.batch_norm_forward(x[:size])
+                numbn.batch_norm_backward(y, x[:size], None, stats)
+            return time.perf_counter() - start
+
+        seconds([50, 2000])
+        turns = [list(itertools.islice(sizes, 100)) for _ in range(9)]
+        return statistics.median(seconds(turn) / seconds(turn) for turn in turns)
+
+
+class FromNjit:
+    """Forward and backward on a 32×64 batch, called from compiled code."""
+
+    unit = "× a hand-written loop"
+
+    def track_speed(self) -> float:
+        from .compiled import by_hand, by_numbn, repeated
+
+        x, gy, _, gamma, beta, *_ = Batch.random(Shape((32, 64)))
+        np.testing.assert_allclose(
+            *(f(x, gy, gamma, beta)[1] for f in (by_hand, by_numbn)), atol=1e-4
+        )
+        calls = {
+            f.__name__: functools.partial(repeated(f), x, gy, gamma, beta)
+            for f in (by_hand, by_numbn)
+        }
+        seconds = race(calls)
+        return seconds["by_hand"] / seconds["by_numbn"]
 
 
 class StartUp:

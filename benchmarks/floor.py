@@ -1,5 +1,6 @@
 """The floor: threaded loops that read each input once and write each output once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ def _three_to_two(x: Any, g: Any, u: Any, y: Any, z: Any) -> None:
 
 def floor(batch: Batch) -> dict[str, Callable[[], Any]]:
     x, g, u = (array.reshape(-1).view(f"u{array.itemsize}") for array in batch[:3])
-    empty = NUMPY.allocator(x.shape, (0,), x.dtype)  # as the operations allocate
+    empty = functools.partial(NUMPY.empty, x.shape, (0,), x.dtype)  # as the operations allocate
     return {
         "inference": lambda: _one_to_one(x, empty()),
         "forward": lambda: _one_to_one(x, empty()),

@@ -139,6 +139,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module("._jit", __name__)  # which lets `@njit` code call the functions
     home = "._layer" if name == "BatchNorm" else "._functional"
     value = globals()[name] = getattr(importlib.import_module(home, __name__), name)
     return value

@@ -108,7 +108,7 @@ def batch_norm_forward(
         "x": x, "gamma": gamma, "beta": beta, "residual": residual, "mask": mask, "out": out,
         "running_mean": running_mean, "running_var": running_var, "eps": eps, "decay": decay,
     }  # fmt: skip
-    return normalize(named, channel_axis, activation)
+    return normalize(named, channel_axis, activation)[:2]
 
 
 def _fusion_of(named: dict[str, Any], activation: Activation) -> Fusion:
@@ -127,24 +127,27 @@ def normalize(
     operation: Operation = operations.FORWARD,
     keep_stats: bool = True,
     unbiased: bool = True,
-) -> tuple[Array, Any]:
-    """The forward pass on the arguments of `batch_norm`, with the options that its callers fix."""
+) -> tuple[Array, Any, int]:
+    """The forward pass on the arguments of `batch_norm`, and how many values a channel had."""
     if (named["running_mean"] is None) != (named["running_var"] is None):
         raise ValueError("running_mean and running_var go together: pass both, or neither")
     added, axes = _fusion_of(named, activation), checks.channel_axis(channel_axis)
-    named["decay"], named["ddof"] = checks.decay(named["decay"]), unbiased
-    plan, arrays = engine.plan_for(fused(operation, added), named, axes, keep_stats)
-    found = plan.run(arrays, named)
+    named["decay"], named["ddof"] = checks.decay(named["decay"]), float(unbiased)
+    row = fused(operation, added)
+    row = row if keep_stats else operations.without_results(row)
+    found, view = engine.run_and_view(row, named, axes)
 
-    count = plan.count
-    if added.has_mask and not plan.library.is_gpu:  # where counting would wait for the device
+    count = view.count
+    if added.has_mask and placement.is_on_host(found["mask"]):  # or counting would have to wait
         count = int(np.count_nonzero(found["mask"]))
     if count == 1:
         message = "x has one value per channel, so the result is beta whatever x holds"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     y, out = found.pop("y"), named["out"]
-    stats = keep_stats and Stats(found, plan.channel_axes, named, added, count)
-    return y if out is None else out, stats
+    stats = keep_stats and Stats(
+        found, view.channel_axes, named["eps"], named.get("slope", 0.01), added
+    )
+    return y if out is None else out, stats, count
 
 
 def _add_stats(named: dict[str, Any], stats: Stats) -> Fusion:
@@ -341,9 +344,7 @@ def moments(x: Array, *, channel_axis: ChannelAxis = 1, mask: Array | None = Non
     (3, array([2.]))
     """
     operation = fused(operations.MOMENTS, Fusion(has_mask=mask is not None))
-    plan, arrays = engine.plan_for(
-        operation, {"x": x, "mask": mask}, checks.channel_axis(channel_axis)
-    )
-    found = plan.run(arrays, {})
-    count = plan.count if mask is None else placement.to_numpy("m", found["m"]).max(initial=0)
+    axes = checks.channel_axis(channel_axis)
+    found, view = engine.run_and_view(operation, {"x": x, "mask": mask}, axes)
+    count = view.count if mask is None else placement.to_numpy("m", found["m"]).max(initial=0)
     return Moments(int(count), found["mean"], found["var"], _residual=found["remainder"])

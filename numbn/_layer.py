@@ -13,6 +13,7 @@ from . import _functional, _state
 from ._common import float_types
 from ._engine import checks
 from ._engine.arrays import FLOAT32, FLOAT64, Array, placement
+from ._engine.arrays.holding import Held, copies
 from ._engine.checks import Activation, ChannelAxis
 from ._engine.maths import operations
 from ._results import Gradients, SecondOrderGradients, Stats
@@ -22,11 +23,15 @@ if TYPE_CHECKING:
 
 
 class _Call(NamedTuple):
-    x: Array
-    residual: Array | None
-    mask: Array | None
+    """What the gradients need of the last call."""
+
+    x: Held
+    residual: Held
+    gamma: Array | None
     stats: Stats | None  # None in evaluation mode
-    gy: Array | None = None
+    fixed: dict[str, Any]  # in evaluation mode, the other arguments of `fixed_batch_norm`
+    follows_another: bool  # whether it replaced a call that had not been differentiated
+    gy: Held | None = None
 
 
 class BatchNorm:
@@ -55,7 +60,8 @@ class BatchNorm:
         training: The mode.
         shape, channel_axis, eps, decay, unbiased, activation: The arguments; `shape` as a tuple.
 
-    A call keeps its arrays, not copies, so do not change them before you have the gradients.
+    The layer has gradients for its last call only. On the CPU it keeps that call's full-size arrays
+    themselves, and raises a `RuntimeError` if they have changed by then. On a GPU it keeps copies.
     Threads may train one layer together, and no batch is lost. They share its last call, so each
     thread that needs gradients needs the functions.
 
@@ -119,13 +125,17 @@ class BatchNorm:
     def __call__(
         self, x: Array, *, residual: Array | None = None, mask: Array | None = None
     ) -> Array:
-        """Normalize x, with a `residual` and a `mask` as in `batch_norm`.
-
-        The layer keeps the arrays themselves, not copies, for `backward`.
-        """
+        """Normalize x, with a `residual` and a `mask` as in `batch_norm`."""
         if not self.training:
-            y = _functional.fixed_batch_norm(x, self.gamma, **self._fixed(residual, mask))
-            self._call = _Call(x, residual, mask, None)
+            arrays = {
+                "beta": self.beta,
+                "mean": self.running_mean,
+                "var": self.running_var,
+                "mask": mask,
+            }
+            options = {name: getattr(self, name) for name in ("channel_axis", "eps", "activation")}
+            y = _functional.fixed_batch_norm(x, self.gamma, residual=residual, **arrays, **options)
+            self._remember(x, residual, None, copies(arrays, x) | options)
             return y
         named = vars(self) | {"x": x, "residual": residual, "mask": mask, "out": None}
         with self._lock:  # the running statistics take one batch at a time
@@ -133,14 +143,21 @@ class BatchNorm:
             if self.decay is None:
                 operation, counts = operations.AVERAGING_FORWARD, self._counts()
                 named |= {"decay": 0.0, "batches": counts}
-            y, stats = _functional.normalize(
+            y, stats, count = _functional.normalize(
                 named, self.channel_axis, self.activation, operation, unbiased=self.unbiased
             )
-            if stats._count and 0 not in self.shape:
+            if count and 0 not in self.shape:
                 self.batches += 1
             self._counted = None if counts is None else (self.batches, counts)
-        self._call = _Call(x, residual, mask, stats)
+        self._remember(x, residual, stats, {})
         return y
+
+    def _remember(
+        self, x: Array, residual: Array | None, stats: Stats | None, fixed: dict[str, Any]
+    ) -> None:
+        follows_another = self._call is not None and self._call.gy is None
+        held = Held("x", x), Held("residual", residual), copies({"gamma": self.gamma}, x)["gamma"]
+        self._call = _Call(*held, stats, fixed, follows_another)
 
     def _counts(self) -> Array:
         """A channel passes over a batch in which it is not finite, so each has its own count."""
@@ -150,14 +167,20 @@ class BatchNorm:
 
     def backward(self, gy: Array) -> Gradients:
         """The gradients of `sum(y * gy)` for the last call, in the mode of that call."""
-        x, residual, mask, stats, _ = call = self._last_call()
+        call = self._last_call()
+        if call.follows_another and call.gy:
+            raise RuntimeError(
+                "the layer was called more than once, and its last call has had its backward "
+                "already; to differentiate several calls, use batch_norm_forward and "
+                "batch_norm_backward, or a layer for each"
+            )
+        point, residual = (gy, call.x.get(), call.gamma), call.residual.get()
         found: Any
-        if stats:
-            found = _functional.batch_norm_backward(gy, x, self.gamma, stats, residual=residual)
+        if call.stats:
+            found = _functional.batch_norm_backward(*point, call.stats, residual=residual)
         else:
-            options = self._fixed(residual, mask)
-            found = _functional.fixed_batch_norm_backward(gy, x, self.gamma, **options)
-        self._call = call._replace(gy=gy)
+            found = _functional.fixed_batch_norm_backward(*point, residual=residual, **call.fixed)
+        self._call = call._replace(gy=Held("gy", gy))
         gradients = Gradients(found.x, *self._of_parameters(found))
         gradients.residual = found.residual
         return gradients
@@ -171,14 +194,15 @@ class BatchNorm:
         ggresidual: Array | None = None,
     ) -> SecondOrderGradients:
         """The gradients of the last `backward`'s results, given a cotangent for each."""
-        x, residual, mask, stats, gy = self._last_call()
-        if gy is None:
+        call = self._last_call()
+        if call.gy is None:
             raise RuntimeError("double_backward differentiates backward: call backward(gy) first")
-        cotangents, point = (ggx, gggamma, ggbeta), (gy, x, self.gamma)
+        cotangents, point = (ggx, gggamma, ggbeta), (call.gy.get(), call.x.get(), call.gamma)
+        residual = call.residual.get()
         found: Any
-        if stats:
+        if call.stats:
             found = _functional.batch_norm_double_backward(
-                *cotangents, *point, stats, residual=residual, ggresidual=ggresidual
+                *cotangents, *point, call.stats, residual=residual, ggresidual=ggresidual
             )
         else:
             found = _functional.fixed_batch_norm_double_backward(
@@ -186,8 +210,9 @@ class BatchNorm:
                 None,
                 None,
                 *point,
+                residual=residual,
                 ggresidual=ggresidual,
-                **self._fixed(residual, mask),
+                **call.fixed,
             )
         ggamma2, gbeta2 = self._of_parameters(found)
         gradients = SecondOrderGradients(found.x, ggamma2, found.gy)
@@ -290,15 +315,6 @@ class BatchNorm:
             "dtype": self._dtype,
             "device": self._device,
         }
-
-    def _fixed(self, residual: Array | None, mask: Array | None) -> dict[str, Any]:
-        arrays = {"beta": self.beta, "mean": self.running_mean, "var": self.running_var}
-        options = {
-            "channel_axis": self.channel_axis,
-            "eps": self.eps,
-            "activation": self.activation,
-        }
-        return arrays | options | {"residual": residual, "mask": mask}
 
     def _last_call(self) -> _Call:
         if self._call is None:

@@ -1,7 +1,6 @@
 """What the operations return. Pickles name this module, which therefore must keep its name."""
 
 from collections import namedtuple
-from collections.abc import Mapping
 from typing import Any, Self
 
 from . import _engine as engine
@@ -70,20 +69,14 @@ class Stats:
     Its constructor is not public.
     """
 
-    __slots__ = ("_count", "_fusion", "_kept", "channel_axis", "eps", "inv_std", "mean", "var")
+    __slots__ = ("_fusion", "_kept", "channel_axis", "eps", "inv_std", "mean", "var")
 
     def __init__(
-        self,
-        found: dict[str, Array],
-        axes: Axes,
-        named: Mapping[str, Any],
-        added: Fusion,
-        count: int,
+        self, found: dict[str, Array], axes: Axes, eps: float, slope: float, added: Fusion
     ) -> None:
         self.mean, self.var, self.inv_std = found.pop("mean"), found.pop("var"), found.pop("r")
-        self.channel_axis, self.eps = axes, named["eps"]
-        self._kept, self._fusion, self._count = found, added, count
-        found["slope"] = named.get("slope")
+        self.channel_axis, self.eps, self._kept, self._fusion = axes, eps, found, added
+        found["slope"] = slope
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self.__slots__}
@@ -91,10 +84,11 @@ class Stats:
 
     def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
         if isinstance(state, tuple):  # as the first release wrote it
-            state = {"_fusion": PLAIN, "_count": None} | state[1]
+            state = {"_fusion": PLAIN} | state[1]
             state["_kept"] = {"remainder": state.pop("_residual")}
-        for name, value in (state | {"_fusion": Fusion(*state["_fusion"])}).items():
-            setattr(self, name, value)
+        state["_fusion"] = Fusion(*state["_fusion"])
+        for name in self.__slots__:
+            setattr(self, name, state[name])
 
     def __repr__(self) -> str:
         return (

@@ -67,6 +67,10 @@ def run_example(name, *arguments):
     return run_python(f"{start}; runpy.run_path('examples/{name}.py', run_name='__main__')")
 
 
+def test_a_network_trains_inside_compiled_code():
+    assert float(run_example("njit_network").split()[-1].removesuffix("%")) > 95
+
+
 def test_a_mask_finds_the_true_statistics_of_padded_sequences_and_they_are_learned_better():
     found = re.findall(
         r"found mean (\S+) and variance (\S+)\. Accuracy: (\d+)%", run_example("padded")

@@ -1,13 +1,23 @@
 """Running an operation on arrays of any library and device.
 
 maths    The formulas, and the table of operations. Plain Python.
-plan     From a call's arrays to `work`: checked and decided once for each shape.
-arrays   What the plan needs of NumPy, PyTorch, CuPy and Numba's device arrays.
-cpu      The loops that do some work, and the threads that share it.
-cuda     The same for a GPU.
+calls    One call: it checks the arguments, views them, allocates the results and launches.
+arrays   What a call needs of NumPy, PyTorch, CuPy and Numba's device arrays.
+cpu      The `@njit` kernel, and the threads that share its work.
+cuda     The kernels for a GPU.
 """
 
 from . import checks, passes
-from .plan import Named, Plan, plan_for, plan_in, run
+from .calls import Named, run, run_and_view
 
-__all__ = ["Named", "Plan", "arrays", "checks", "maths", "passes", "plan_for", "plan_in", "run"]
+__all__ = [
+    "Named",
+    "arrays",
+    "checks",
+    "cpu",
+    "gpu_support",
+    "maths",
+    "passes",
+    "run",
+    "run_and_view",
+]

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from .._common import float_types
-from .arrays import Array, Axes, Library, Spec
-from .maths import ACTIVATIONS, Operation
+from .arrays import FLOAT32, FLOAT64, Array, Axes, Library, Spec
+from .maths import ACTIVATIONS, Operation, Role
 
 ChannelAxis = int | Sequence[int] | None
 Activation = str | tuple[str, float] | None
@@ -70,6 +70,8 @@ def refuse_keywords(function: str, keywords: Mapping[str, object]) -> NoReturn:
 
 
 def float_type(subject: str, dtype: Any) -> None:
+    if dtype is FLOAT32 or dtype is FLOAT64:  # a type's name takes long to look up
+        return
     if not float_types.is_float(dtype):
         raise TypeError(f"{subject} {dtype}; it must be {float_types.LISTED}")
     if not dtype.isnative:
@@ -95,11 +97,33 @@ def integers(name: str, value: Any) -> tuple[int, ...]:
     raise TypeError(f"{name} must be an integer or a tuple of integers, not {value!r}")
 
 
-def _kept_axes(channel_axis: Axes | None, shape: tuple[int, ...], rank: int) -> Axes:
-    """The axes of x that are kept, in ascending order. `rank` is the channel shape's."""
-    axes = tuple(range(1, 1 + rank)) if channel_axis is None else channel_axis
+def required(operation: Operation, arrays: Mapping[str, Array]) -> None:
+    for name in _REQUIRED:
+        if name not in arrays and name in operation.arguments:
+            raise TypeError(f"{name} must be an array, not None")
+
+
+def default_rank(operation: Operation, arrays: Mapping[str, Array]) -> int:
+    """How many channel axes there are if the caller does not say: as many as gamma has."""
+    for name in ("gamma", *operation.given, *operation.updated):
+        if name in arrays:
+            return len(arrays[name].shape)
+    return 1
+
+
+def channel_axes(
+    operation: Operation, arrays: Mapping[str, Array], shape: tuple[int, ...], given: Any
+) -> Axes:
+    """The axes of x that are kept, in ascending order. `given` is what `channel_axis` returned."""
+    if given is None:
+        rank = default_rank(operation, arrays)
+        axes = (1,) if rank == 1 else tuple(range(1, 1 + rank))
+    else:
+        axes = (given,) if type(given) is int else given
+    if len(axes) == 1 and 0 <= axes[0] < len(shape):
+        return axes
     if not all(-len(shape) <= axis < len(shape) for axis in axes):
-        why = " (the default, which takes axis 0 for the batch)" if channel_axis is None else ""
+        why = " (the default, which takes axis 0 for the batch)" if given is None else ""
         raise ValueError(f"channel_axis {axes}{why} is out of range for x of shape {shape}")
     kept = sorted({axis % len(shape) for axis in axes})
     if len(kept) < len(axes):
@@ -107,34 +131,33 @@ def _kept_axes(channel_axis: Axes | None, shape: tuple[int, ...], rank: int) -> 
     return tuple(kept)
 
 
-def channel_axes_of(
-    operation: Operation, specs: Mapping[str, Spec], channel_axis: Axes | None
-) -> Axes:
-    """Check the types and shapes of the float arrays, and return the channel axes."""
-    for name in operation.arguments:
-        if name in _REQUIRED and name not in specs:
-            raise TypeError(f"{name} must be an array, not None")
-    per_channel = *operation.given, *operation.updated
-    shapes = [specs[name].shape for name in ("gamma", *per_channel) if name in specs]
-    floats = {name: spec for name, spec in specs.items() if name != "mask"}
-    for name, spec in floats.items():
-        float_type(f"{name} has type", spec.dtype)
+def fit(operation: Operation, specs: Mapping[str, Spec], x: Spec, axes: Axes) -> None:
+    """Check some arguments' types and shapes against x's."""
+    channel_shape = tuple([x.shape[axis] for axis in axes])
+    for name, spec in specs.items():
+        role = operation.roles[name]
+        if name == "mask":
+            mask_view(spec, x.shape, axes)
+        elif name == "stats":
+            shape = (len(operation.stats), *channel_shape)
+            if spec[::2] != (shape, FLOAT64) or not spec.is_dense(tuple(range(len(shape)))):
+                raise ValueError("stats is not laid out as the forward pass left it")
+        else:
+            float_type(f"{name} has type", spec.dtype)
 
-    x = specs["x"]
-    axes = _kept_axes(channel_axis, x.shape, len(shapes[0]) if shapes else 1)
-    channel_shape = tuple(x.shape[axis] for axis in axes)
-    for name, spec in floats.items():
-        if name in per_channel:
-            if spec.shape != channel_shape:
-                raise ValueError(
-                    f"{'stats.' * (name in operation.stats)}{name} has shape {spec.shape}, but x "
-                    f"of shape {x.shape} with channel_axis {axes} needs {channel_shape}"
-                )
-        elif spec.shape != x.shape:
+        if role in (Role.PER_CHANNEL, Role.STATISTIC) and spec.shape != channel_shape:
+            raise ValueError(
+                f"{'stats.' * (role is Role.STATISTIC)}{name} has shape {spec.shape}, but x "
+                f"of shape {x.shape} with channel_axis {axes} needs {channel_shape}"
+            )
+        if role is Role.FULL_SIZE and spec.shape != x.shape:
             raise ValueError(f"{name} has shape {spec.shape}, but x has shape {x.shape}")
-        elif spec.dtype != x.dtype:
+        if role is Role.FULL_SIZE and spec.dtype != x.dtype:
             raise TypeError(f"{name} has type {spec.dtype}, but x has type {x.dtype}")
-    return axes
+        if name in operation.written and spec.repeats_elements():
+            raise ValueError(
+                f"{name} is written to, but its strides {spec.strides} repeat elements"
+            )
 
 
 def mask_view(mask: Spec, shape: tuple[int, ...], channel_axes: Axes) -> Spec:
@@ -169,23 +192,16 @@ def mask_shape(own: tuple[int, ...], shape: tuple[int, ...], channel_axes: Axes)
     return full
 
 
-def distinct_elements(name: str, spec: Spec) -> None:
-    if spec.repeats_elements():
-        raise ValueError(f"{name} is written to, but its strides {spec.strides} repeat elements")
-
-
-def written(library: Library, operation: Operation, arrays: Sequence[Array | None]) -> None:
+def written(library: Library, operation: Operation, arrays: Mapping[str, Array]) -> None:
     """An array that is written may share no memory with those before it, unless it is `out` and
     the very input that the operation can replace."""
-    names = operation.arguments
-    for name in operation.written:
-        if (array := arrays[position := names.index(name)]) is None:
-            continue
+    names, values = list(arrays), list(arrays.values())
+    for name in filter(arrays.__contains__, operation.written):
+        array, twin = arrays[name], operation.in_place if name == "out" else None
         if not library.is_writable(array):
             raise ValueError(f"{name} is read-only, but it is written in place")
-        twin = operation.in_place if name == "out" else None
-        for other in library.overlapping(array, arrays[:position]):
-            if names[other] != twin or not _coincide(library, array, arrays[other]):
+        for other in library.overlapping(array, values[: names.index(name)]):
+            if names[other] != twin or not _coincide(library, array, values[other]):
                 allowed = f"it may be {twin} itself, or " if twin else "it must be "
                 raise ValueError(
                     f"{name} overlaps {names[other]}; {allowed}separate from every argument"

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .calls import Named
 from .maths import Fusion, Operation, fused, fusion, operations
-from .plan import Named
 from .work import Array
 
 Runner = Callable[[Operation, Named], dict[str, Array]]

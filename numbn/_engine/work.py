@@ -1,4 +1,4 @@
-"""What the plan hands to a back end."""
+"""What a call hands to the CUDA back end."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ class Operand(NamedTuple):
     slot: int  # which of a launch's arrays it lies in
     dtype: np.dtype[Any]
     offset: int = 0  # bytes into that array
-    pitch: int = 0  # for a full-size array, the bytes from one index of `outer` to the next
 
 
 class Work(NamedTuple):
@@ -42,13 +41,6 @@ class Work(NamedTuple):
     @property
     def routines(self) -> Routines:
         return routines_of(self.operation, self.working)
-
-    @property
-    def has_gaps(self) -> bool:
-        """Do the rows of some input lie apart?"""
-        inputs = [self.operands[name] for name in self.operation.inputs if name in self.operands]
-        row = self.channels * self.inner
-        return any(each.pitch != row * each.dtype.itemsize for each in inputs)
 
     def kind_of(self, name: str) -> str | float:
         """The type of a per-channel array, or if it is absent the number that it stands for."""

@@ -5,15 +5,16 @@ The statistics of a batch are one float64 tensor, with a row for each of STATS.
 
 import functools
 from dataclasses import replace
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _engine as engine
-from .._engine import Named, Plan, passes
-from .._engine.arrays.torch import adopt, on_device
+from .._engine import Named, cpu, passes
+from .._engine.arrays.torch import run_dense
 from .._engine.maths import Fusion, Operation, fused, fusion, operations
 from ._calls import LEAVES, SAVED, Call, Maybe, Maybes, order_of
+from ._private import is_zero_tensor
 
 STATS = "mean", "remainder", "r", "var", "scale", "shift"
 COTANGENTS = tuple(f"gg{leaf}" for leaf in LEAVES)
@@ -21,9 +22,6 @@ _GRADIENTS = tuple(f"g{leaf}" for leaf in LEAVES)
 _SECOND_GRADIENTS = "ggy2", *(f"{name}2" for name in _GRADIENTS[:-1]), "q"
 _REPEAT = operations.REPEAT_FORWARD
 _OF_BACKWARD = "gy", *SAVED
-
-_MOST_PLANS = 4096
-plans: dict[tuple[object, ...], Any] = {}  # by the forms of their tensors
 
 
 @functools.cache
@@ -35,40 +33,23 @@ def _for_tensors(row: Operation, without: tuple[str, ...] = ()) -> Operation:
     return replace(row, stats=STATS, is_bundled=True) if row.stats else row
 
 
-def form_of(tensor: Tensor) -> tuple[object, ...]:
-    """All that decides how a kernel takes a tensor. The last is whether its values are stored."""
-    place = tensor.is_cpu or tensor.device
-    is_stored = tensor.data_ptr() != 0 and not tensor.is_neg()
-    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, place, is_stored
-
-
-def plan_of(operation: Operation, tensors: Any) -> Plan:
-    return engine.plan_in(on_device(tensors[0].device), operation, tensors, 1, True, order_of)
-
-
 def run(operation: Operation, named: Named) -> dict[str, Tensor]:
     """An operation's outputs and results, with the channels on axis 1."""
-    tensors = operation.pick_arguments(named)
-    key = operation, *[None if tensor is None else form_of(tensor) for tensor in tensors]
-    if (plan := plans.get(key)) is None:
-        if all(form[-1] for form in filter(None, key[1:])):  # type: ignore[index]
-            plan = remember(key, plan_of(operation, tensors))
-        else:
-            tensors = tuple([None if tensor is None else _stored(tensor) for tensor in tensors])
-            plan = plan_of(operation, tensors)
-    return plan.run(tensors, named)
+    if (found := run_dense(operation, named)) is not None:
+        return found
+    stored = {name: _stored(named[name]) for name in operation.arguments}
+    return engine.run(operation, {**named, **stored}, 1, order_of(named["x"]))
 
 
-def remember(key: tuple[object, ...], plan: Any) -> Any:
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()
-    plans[key] = plan
-    return plan
-
-
-def _stored(tensor: Tensor) -> Tensor:
+def _stored(tensor: Maybe) -> Maybe:
     """Autograd may pass a gradient that is only marked as zero or negated, and not stored so."""
-    return tensor if form_of(tensor)[-1] else adopt("tensor", tensor.clone())[1]
+    is_marked = tensor is not None and (tensor.is_neg() or is_zero_tensor(tensor))
+    return tensor.clone() if is_marked else tensor  # type: ignore[union-attr]
+
+
+def checksum(tensor: Tensor) -> int:
+    """A number that changes with any value of a dense CPU tensor, or with their order."""
+    return cpu.checksum(tensor.data_ptr(), tensor.nbytes, torch.get_num_threads)
 
 
 def rows_of(call: Call) -> passes.Passes:
@@ -91,19 +72,20 @@ def forward_arguments(call: Call, *tensors: Maybe) -> dict[str, object]:
     }  # fmt: skip
 
 
-def forward_row(call: Call) -> Operation:
-    return _for_tensors(fused(rows_of(call).forward, call.fusion))
+@functools.cache
+def _row(
+    name: str, training: bool, activation: str | None, has_residual: bool, has_mask: bool
+) -> Operation:
+    """The operation for one of the passes of a call with these options."""
+    call = Call(training, 0.0, 0.0, activation, 0.0, has_residual, has_mask)
+    return _for_tensors(fused(getattr(rows_of(call), name), call.fusion))
 
 
 def forward(call: Call, *tensors: Maybe) -> Maybes:
     """y, and in training the statistics."""
-    found = run(forward_row(call), forward_arguments(call, *tensors))
+    row = _row("forward", call.training, call.activation, call.has_residual, call.has_mask)
+    found = run(row, forward_arguments(call, *tensors))
     return found["y"], found.get("stats")
-
-
-def measure(call: Call, *tensors: Maybe) -> Maybe:
-    """The statistics of a training call alone. The running ones move."""
-    return run(_for_tensors(operations.FORWARD, ("y",)), forward_arguments(call, *tensors))["stats"]
 
 
 def repeat(call: Call, *saved: Maybe) -> Tensor:
@@ -112,17 +94,9 @@ def repeat(call: Call, *saved: Maybe) -> Tensor:
     return run(row, named(call, SAVED, saved))["y"]
 
 
-@functools.cache
-def _backward_row(
-    training: bool, activation: str | None, has_residual: bool, has_mask: bool
-) -> Operation:
-    call = Call(training, 0.0, 0.0, activation, 0.0, has_residual, has_mask)
-    return _for_tensors(fused(rows_of(call).backward, call.fusion))
-
-
 def backward(call: Call, gy: Maybe, *saved: Maybe) -> Maybes:
     """The gradient of each leaf."""
-    row = _backward_row(call.training, call.activation, call.has_residual, call.has_mask)
+    row = _row("backward", call.training, call.activation, call.has_residual, call.has_mask)
     return gradients(run(row, named(call, _OF_BACKWARD, (gy, *saved))))
 
 

@@ -64,6 +64,7 @@ def synchronize_by_pytorch(*arguments: Any) -> Tensor:
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 has_storage = torch._C._has_storage
 is_legacy_batched = _functorch.is_legacy_batchedtensor
+is_zero_tensor = torch._is_zerotensor  # is it only marked as all zeros, with no memory?
 unwrap_if_dead = _functorch.unwrap_if_dead
 will_execute = torch._C._will_engine_execute_node
 is_profiling = torch._C._autograd._profiler_enabled

@@ -96,6 +96,48 @@ def test_gradients_need_the_call_before_them(device, make):
         layer.double_backward(x)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ["x", "residual", "gy"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda a: np.negative(a, a), lambda a: np.copyto(a, a[::-1]), lambda a: a[-1, -1:].fill(7)],
+    ids=["sign", "order", "last value"],
+)
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "with gaps"])
+def test_an_array_that_changed_since_the_call_is_refused(rng, training, name, change, step):
+    x, residual, gy = arrays = rng.standard_normal((3, 9, 3 * step)).astype("f2")[..., ::step]
+    layer = numbn.BatchNorm(3).train(training)
+    layer(x, residual=residual)
+    layer.backward(gy)
+    change(arrays[["x", "residual", "gy"].index(name)])
+    with pytest.raises(RuntimeError, match=f"{name} has changed since the layer was given it"):
+        layer.double_backward(x) if name == "gy" else layer.backward(gy)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_gradients_are_of_the_parameters_that_the_call_had(rng, training):
+    case, layer = random_case(rng, (9, 3)), numbn.BatchNorm(3).train(training)
+    layer.load_state_dict(state_of(case))
+    layer(case["x"])
+    layer.gamma *= 2
+    layer.reset_running_stats()
+    given = () if training else (case["mean"], case["var"])
+    expected = Reference(case["x"], case["gamma"], (1,), 1e-5, *given).backward(case["gy"])
+    for actual, wanted in zip(layer.backward(case["gy"]), expected, strict=False):
+        assert_close(actual, wanted)
+
+
+def test_two_calls_cannot_both_be_differentiated(rng):
+    layer, (a, b, gy) = numbn.BatchNorm(3), rng.standard_normal((3, 9, 3))
+    layer(a), layer(b)
+    assert_close(layer.backward(gy).x, Reference(b, None, (1,), 1e-5).backward(gy)[0])
+    with pytest.raises(RuntimeError, match="called more than once"):
+        layer.backward(gy)
+
+    layer(a), layer.backward(b)  # one call may have any number of gradients
+    assert_close(layer.backward(gy).x, Reference(a, None, (1,), 1e-5).backward(gy)[0])
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
 def test_state_survives_a_file(make, tmp_path, dtype):
     layer = make(2, dtype=dtype)

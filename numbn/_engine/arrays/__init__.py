@@ -1,12 +1,13 @@
 """The array libraries that the engine can work on. None is imported unless the user has."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..view import Axes
 from ..work import Array
-from .library import BOOL, FLOAT32, FLOAT64, Axes, Library, Spec, dense_strides
+from .library import BOOL, FLOAT32, FLOAT64, Library, Spec, dense_strides
 from .numpy import NUMPY
 
 __all__ = [
@@ -19,25 +20,32 @@ __all__ = [
     "Spec",
     "adopt",
     "dense_strides",
+    "holding",
     "placement",
     "torch",
 ]
 
 
 def adopt(
-    names: Sequence[str], values: Sequence[object], written: int
-) -> tuple[Library, Sequence[Array | None]]:
-    """The library of the arguments, and each as an array of it. The last `written` are outputs."""
+    names: Sequence[str], named: Mapping[str, object], written: Sequence[str] = ()
+) -> tuple[Library, dict[str, Array]]:
+    """The library of these arguments, and each that is not None as an array of it."""
+    arrays, is_numpy = {}, True
+    for name in names:
+        if (value := named[name]) is not None:
+            arrays[name] = value
+            if type(value) is not np.ndarray:
+                is_numpy = False
+    if is_numpy:
+        return NUMPY, arrays
+
     chosen: Library | None = None
     libraries: dict[Library, str] = {}  # each with its first argument
-    arrays: list[Array | None] = []
-    for position, (name, value) in enumerate(zip(names, values, strict=True)):
-        if value is not None:
-            library, value = _adopt_one(name, value, position >= len(values) - written)
-            if library not in libraries:
-                chosen = _joint(chosen, name, library, libraries) if chosen else library
-                libraries[library] = name
-        arrays.append(value)
+    for name, value in arrays.items():
+        library, arrays[name] = _adopt_one(name, value, name in written)
+        if library not in libraries:
+            chosen = _joint(chosen, name, library, libraries) if chosen else library
+            libraries[library] = name
     return chosen or NUMPY, arrays
 
 

@@ -1,14 +1,14 @@
 """CuPy arrays. This is imported only once the user has passed one."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import cupy
 
+from ..view import Axes
 from ..work import Array
 from .gpu import Gpu
-from .library import Axes, Library
+from .library import Library
 
 
 class CuPy(Gpu):
@@ -21,17 +21,11 @@ class CuPy(Gpu):
     def address(self, array: Array) -> int:
         return array.data.ptr
 
-    def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
-        in_memory = tuple(shape[axis] for axis in order)
-        back = tuple(order.index(axis) for axis in range(len(shape)))
-        is_in_order = list(order) == sorted(order)
-
-        def empty() -> Array:
-            with cupy.cuda.Device(self.index):
-                array = cupy.empty(in_memory, dtype)
-            return array if is_in_order else array.transpose(back)
-
-        return empty
+    def empty(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Array:
+        with cupy.cuda.Device(self.index):
+            array = cupy.empty(tuple([shape[axis] for axis in order]), dtype)
+        back = sorted(range(len(order)), key=order.__getitem__)
+        return array if back == sorted(back) else array.transpose(back)
 
     def stream(self) -> int:
         return cupy.cuda.get_current_stream(self.index).ptr

@@ -1,17 +1,20 @@
 """What the array libraries have in common on a GPU."""
 
 import abc
+import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
-from ..work import Array, Launch, Work
+from ..maths import Operation
+from ..view import View
+from ..work import MOST_SETTINGS, Array, Launch, Operand, Work
 from .library import FLOAT64, Library, Spec
 
-# For some arrays' layouts: each of the others, and the distances at which the first would meet it.
-_spans: dict[Hashable, list[tuple[int, int, int]]] = {}
-_MOST_SPANS = 4096
+_launchers: dict[Hashable, Launch] = {}
+_MOST_LAUNCHERS = 4096
 
 
 class Gpu(Library):
@@ -29,7 +32,7 @@ class Gpu(Library):
 
     def workspace(self, nbytes: int) -> Callable[[], Array]:
         """PyTorch and CuPy pool their memory by stream, so what one call frees is safe to reuse."""
-        return self.allocator((nbytes // 8 + 1,), (0,), FLOAT64)
+        return functools.partial(self.empty, (nbytes // 8 + 1,), (0,), FLOAT64)
 
     def copy(self, target: Array, source: Array) -> None:
         from .. import cuda
@@ -41,25 +44,37 @@ class Gpu(Library):
 
         cuda.rearrange(self, target, mask, view)
 
-    def launcher(self, work: Work) -> Launch:
-        from .. import cuda
+    def launch(
+        self,
+        operation: Operation,
+        view: View,
+        arrays: Mapping[str, Array],
+        number: Any,
+        settings: tuple[float, ...],
+        may_have_gaps: bool = False,
+    ) -> None:
+        """A launch's grid takes longer to work out than to run, so recent ones are remembered."""
+        if not view.sizes[1]:
+            return
+        key = self, operation, view.sizes, *arrays, *[array.dtype for array in arrays.values()]
+        if (launcher := _launchers.get(key)) is None:
+            from .. import cuda
 
-        return cuda.Launcher(work, self)
+            if len(_launchers) >= _MOST_LAUNCHERS:
+                _launchers.clear()
+            launcher = _launchers[key] = cuda.Launcher(self._work(operation, view, arrays), self)
+        launcher((*arrays.values(),), (*settings, *[0.0] * (MOST_SETTINGS - len(settings))))
 
-    def overlapping(self, array: Array, others: Sequence[Array | None]) -> list[int]:
-        """This runs in every call that writes, so the arrays' spans are found once."""
-        arrays, address = (array, *others), self.address
-        if (spans := _spans.get(key := (type(self), self.key(arrays)))) is None:
-            if len(_spans) >= _MOST_SPANS:
-                _spans.clear()
-            found = [range(0) if a is None else self.spec(a).span(0) for a in arrays]
-            spans = _spans[key] = [
-                (at, span.start - found[0].stop, span.stop - found[0].start)
-                for at, span in enumerate(found[1:])
-                if span and found[0]
-            ]
-        own = address(array)
-        return [at for at, low, high in spans if low < own - address(others[at]) < high]
+    def _work(self, operation: Operation, view: View, arrays: Mapping[str, Array]) -> Work:
+        operands, used = {}, (*operation.given, *operation.results)
+        for slot, (name, array) in enumerate(arrays.items()):
+            if name == "stats":
+                for row, own in enumerate(operation.stats):
+                    if own in used:
+                        operands[own] = Operand(slot, FLOAT64, 8 * row * view.sizes[1])
+            elif name != "out":
+                operands[name] = Operand(slot, self.spec(array).dtype)
+        return Work(operation, *view.sizes, operands, (*operation.settings, *operation.limits))
 
     def check_alignment(self, name: str, array: Array) -> None:
         """A misaligned access is a fault on a GPU, and one that ruins the whole process."""

@@ -1,14 +1,14 @@
 """What the engine needs of an array library, on one device."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..work import Array, Launch, Work
-
-Axes = tuple[int, ...]
+from ..maths import Operation
+from ..view import Axes, View
+from ..work import Array
 
 BOOL, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
 
@@ -20,10 +20,6 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     dtype: Any  # a NumPy dtype, or the library's own name for a type that NumPy lacks
 
-    @classmethod
-    def dense(cls, shape: tuple[int, ...], order: Axes, dtype: Any) -> "Spec":
-        return cls(shape, dense_strides(shape, order, dtype.itemsize), dtype)
-
     @property
     def order(self) -> Axes:
         """The axes from the slowest in memory to the fastest."""
@@ -34,16 +30,19 @@ class Spec(NamedTuple):
 
     def is_dense(self, order: Axes) -> bool:
         """Are the elements contiguous when the axes are taken in this order?"""
-        wanted = dense_strides(self.shape, order, self.dtype.itemsize)
-        axes = zip(self.shape, self.strides, wanted, strict=True)
-        return 0 in self.shape or all(size == 1 or has == needs for size, has, needs in axes)
+        shape, strides, wanted = self.shape, self.strides, self.dtype.itemsize
+        for axis in reversed(order):
+            if strides[axis] != wanted and shape[axis] != 1:
+                return 0 in shape
+            wanted *= shape[axis]
+        return True
 
-    def pitch(self, outer: Axes, row: Axes) -> int | None:
+    def pitch(self, view: View) -> int | None:
         """The bytes from row to row, if each row is contiguous and they lie evenly apart."""
-        wanted = dense_strides(self.shape, (*outer, *row), self.dtype.itemsize)
-        if self.is_dense((*outer, *row)):
-            return self.dtype.itemsize * math.prod(self.shape[axis] for axis in row)
-        if any(self.shape[axis] > 1 and self.strides[axis] != wanted[axis] for axis in row):
+        outer, row = view.order[: view.outer_axes], view.order[view.outer_axes :]
+        if self.is_dense(view.order):
+            return self.dtype.itemsize * view.sizes[1] * view.sizes[2]
+        if not self.is_dense(row):
             return None
         slow, *faster = [axis for axis in outer if self.shape[axis] > 1]
         for axis in faster:
@@ -71,33 +70,64 @@ class Spec(NamedTuple):
 
 
 def dense_strides(shape: Sequence[int], order: Axes, itemsize: int) -> tuple[int, ...]:
-    faster = {axis: order[place + 1 :] for place, axis in enumerate(order)}
-    return tuple(
-        itemsize * math.prod(max(shape[other], 1) for other in faster[axis])
-        for axis in range(len(shape))
-    )
+    strides = [0] * len(shape)
+    for axis in reversed(order):
+        strides[axis] = itemsize
+        itemsize *= shape[axis] or 1
+    return tuple(strides)
 
 
 class Library(Protocol):
-    is_gpu: bool = False  # if not, its kernels also take an input whose rows lie apart
-
-    def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        """A quick stand-in for the arrays' specs: equal keys mean equal specs."""
-        return tuple([a if a is None else (a.shape, a.strides, a.dtype) for a in arrays])
+    is_gpu: bool = False
 
     def spec(self, array: Array) -> Spec: ...
 
+    def form(self, array: Array) -> tuple[Any, ...]:
+        """The spec as any tuple, which may be quicker to make."""
+        return self.spec(array)
+
+    def order(self, array: Array) -> tuple[Axes, bool]:
+        """The array's memory order, and whether it is dense in that order."""
+        spec = self.spec(array)
+        if spec.is_dense(order := tuple(range(len(spec.shape)))):
+            return order, True
+        return (order := spec.order), spec.is_dense(order)
+
     def address(self, array: Array) -> int: ...
 
-    def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
-        """A function that makes uninitialized arrays, dense in `order`."""
+    def empty(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Array:
+        """An uninitialized array that is dense in `order`."""
 
     def copy(self, target: Array, source: Array) -> None: ...
 
     def copy_mask(self, target: Array, mask: Array, view: Spec) -> None:
         """Write `mask != 0`, with the mask's memory read as `view`."""
 
-    def launcher(self, work: Work) -> Launch: ...
+    def can_read(self, spec: Spec, view: View) -> bool:
+        """Can the kernels take this input as it lies? Those of the CPU allow gaps between rows."""
+        return spec.is_dense(view.order) if self.is_gpu else spec.pitch(view) is not None
+
+    def launch(
+        self,
+        operation: Operation,
+        view: View,
+        arrays: Mapping[str, Array],
+        number: Any,
+        settings: tuple[float, ...],
+        may_have_gaps: bool = False,
+    ) -> None:
+        """Run the kernels. `number` is the type of the per-channel results."""
+
+    def are_separate(self, arrays: Mapping[str, Array], written: Sequence[str]) -> bool:
+        """Is it plain at a glance that the `written` ones of some dense arrays may be written, and
+        that no two of the arrays overlap?"""
+        end = 0
+        sizes = [math.prod(array.shape) * array.dtype.itemsize for array in arrays.values()]
+        for start, size in sorted(zip(map(self.address, arrays.values()), sizes, strict=True)):
+            if start < end:
+                return False
+            end = start + size
+        return True
 
     def is_writable(self, array: Array) -> bool:
         return True

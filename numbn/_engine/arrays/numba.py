@@ -2,15 +2,16 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..cuda import driver
+from ..view import Axes
 from ..work import Array
 from .gpu import Gpu
-from .library import Axes, Library, Spec, dense_strides
+from .library import Library, Spec, dense_strides
 from .numpy import NUMPY
 
 _MOST_STREAMS = 64
@@ -31,9 +32,9 @@ class Numba(Gpu):
     def address(self, array: Array) -> int:
         return driver.address_of(array)
 
-    def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
+    def empty(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Array:
         strides = dense_strides(shape, order, dtype.itemsize)
-        return driver.allocator(self.index, shape, strides, dtype, self.bound)
+        return driver.allocator(self.index, shape, strides, dtype, self.bound)()
 
     def stream(self) -> int:
         return self._handle
@@ -64,19 +65,14 @@ class WithGuests(Gpu):
     def __init__(self, host: Gpu) -> None:
         self.host, self.index = host, host.index
 
-    def key(self, arrays: Sequence[Array | None]) -> Hashable:
-        guests = [array if _is_guest(array) else None for array in arrays]
-        others = [None if _is_guest(array) else array for array in arrays]
-        return super().key(guests), self.host.key(others)
-
     def spec(self, array: Array) -> Spec:
         return super().spec(array) if _is_guest(array) else self.host.spec(array)
 
     def address(self, array: Array) -> int:
         return driver.address_of(array) if _is_guest(array) else self.host.address(array)
 
-    def allocator(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Callable[[], Array]:
-        return self.host.allocator(shape, order, dtype)
+    def empty(self, shape: tuple[int, ...], order: Axes, dtype: Any) -> Array:
+        return self.host.empty(shape, order, dtype)
 
     def stream(self) -> int:
         return self.host.stream()

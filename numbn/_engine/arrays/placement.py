@@ -25,10 +25,14 @@ def on_device(device: str, values: np.ndarray) -> Array:
 
 def beside(other: Array, values: np.ndarray) -> Array:
     """New values, in the library and on the device of another array."""
-    library = adopt(["other"], [other], 0)[0]
-    array = library.allocator(values.shape, tuple(range(values.ndim)), values.dtype)()
+    library = adopt(["other"], {"other": other})[0]
+    array = library.empty(values.shape, tuple(range(values.ndim)), values.dtype)
     assign("values", array, values)
     return array
+
+
+def is_on_host(array: Array) -> bool:
+    return not adopt(["array"], {"array": array})[0].is_gpu
 
 
 def to_numpy(name: str, array: Array) -> np.ndarray:
@@ -36,7 +40,8 @@ def to_numpy(name: str, array: Array) -> np.ndarray:
     if hasattr(array, "detach"):
         is_bfloat16 = str(array.dtype) == "torch.bfloat16"  # which PyTorch cannot hand to NumPy
         array = (array.float() if is_bfloat16 else array).numpy(force=True)
-    library, (array,) = adopt([name], [array], 0)
+    library, arrays = adopt([name], {name: array})
+    array = arrays[name]
     if not isinstance(library, Gpu):
         return np.array(array)
     from . import transfers
@@ -45,7 +50,8 @@ def to_numpy(name: str, array: Array) -> np.ndarray:
 
 
 def assign(name: str, array: Array, values: np.ndarray) -> None:
-    library, (array,) = adopt([name], [array], 1)
+    library, arrays = adopt([name], {name: array}, [name])
+    array = arrays[name]
     if hasattr(array, "detach"):
         array.detach().copy_(array.new_tensor(values))
     elif isinstance(library, Gpu):

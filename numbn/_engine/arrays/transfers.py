@@ -23,7 +23,7 @@ def upload(index: int | None, values: np.ndarray) -> Array:
 
 def download(library: Gpu, array: Array) -> np.ndarray:
     shape, _, dtype = library.spec(array)
-    dense = on_stream(library.index, 0).allocator(shape, tuple(range(len(shape))), dtype)()
+    dense = on_stream(library.index, 0).empty(shape, tuple(range(len(shape))), dtype)
     _copy_alone(library, dense, array)
     with driver.using(library.index):
         return dense.copy_to_host()

@@ -1,8 +1,8 @@
-"""The CPU back end."""
+"""The CPU kernels. Start reading at `kernel.py`."""
 
-from . import ndarrays
-from .launcher import Launcher
-from .rearrange import rearrange
-from .tiling import PAGE
+from .checksum import checksum
+from .launch import launch
+from .linking import launcher
+from .memory import PAGE
 
-__all__ = ["PAGE", "Launcher", "ndarrays", "rearrange"]
+__all__ = ["PAGE", "checksum", "launch", "launcher"]

@@ -27,10 +27,7 @@ def for_a_group() -> int:
     return (L2 if HAS_FAR_L3 else L3) // 3
 
 
-def for_a_call(threads: int, has_short_rows: bool) -> int:
-    """The bytes of a call's arrays from which its outputs are better written past the cache.
-
-    That takes one row at a time, which makes short rows dearer.
-    """
+def for_a_call(threads: int) -> int:
+    """The bytes of a call's arrays from which its outputs are better written past the cache."""
     overflow = L3 * 3 // 4
-    return min(overflow, 3 * L2 * threads) if _STREAMS_FAST and not has_short_rows else overflow
+    return min(overflow, 3 * L2 * threads) if _STREAMS_FAST else overflow

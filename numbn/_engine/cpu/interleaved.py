@@ -1,127 +1,164 @@
 """Loops for interleaved data, where a vector holds one value of each of several columns.
 
-A column is a channel, or one place in a channel that is too short to fill vectors. Narrow rows are
-read several at a time, as one. Every column has its own pivot, sums and coefficients. They do not
-all fit in registers, so each vector of them is fetched once for the rows that are taken together.
+A column is a channel, or one position in a channel that is too short to fill vectors. Narrow rows
+are read several at a time, as one. Every column has its own sums and coefficients. They do not all
+fit in registers, so each vector of them is fetched once for the rows that are taken together.
 """
 
-from typing import NamedTuple
+from typing import Any
 
-from .chunks import SWEEPS
-from .records import Gathering, Mapping, Pointer, Reducing, Table
-from .steps import ENOUGH, GO_ON, Place, enter, run
-from .streams import (
-    can_store,
-    deepest,
-    finish,
-    load,
-    load_some,
-    moved,
-    store,
-    store_some,
-    until_aligned,
-    valid,
-)
+from .compiling import njit
+from .memory import fence, load, store, stream, until_aligned, valid
 from .tables import fetch, get, keep, put, zeros
-from .vectors import LANES, accumulate, blend, broadcast, only, plus, widen
+from .tiles import DEPTH, Tile, spacing
+from .vectors import LANES, blend, broadcast, only, plus
 
 
-def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
-    """Sum each column's terms."""
-    prepare, terms, streams, gauges, settings, sums, spread, sweeps, _ = enter(record, place)
-    channels = place[0].channels
-    for column in range(0, channels * spread, LANES):
-        keep(sums, column, zeros(sums))
-    for number in range(SWEEPS):
-        row, _, rows, depth, down, _, width = sweeps[number]
-        for turn in range(rows):
-            top, column, left = moved(streams, row + turn, 0), 0, channels * width
-            while left >= LANES:
-                own, total = fetch(gauges, column), fetch(sums, column)
-                for taken in range(deepest(streams)):
-                    here = moved(top, taken * down, 0)
-                    found = run(terms, widen(run(prepare, load(here, column), own, settings)))
-                    total = accumulate(total, found, valid(here, column))
-                    if taken + 1 == depth:
+@njit
+def reduce(
+    terms: Any,
+    inputs: Any,
+    mask: Any,
+    settings: Any,
+    tile: Tile,
+    centres: Any,
+    sums: Any,
+    columns: Any,
+) -> None:
+    """Add each channel's terms over a tile to its sums."""
+    column_centres, totals, flags = columns
+    start = tile.first * tile.inner
+    _spread(centres, column_centres, tile)
+    for at in range(0, tile.channels * tile.inner * tile.repeats, LANES):
+        keep(totals, at, zeros(totals))
+
+    for top, bottom, repeats in _long_rows(tile):
+        width = tile.channels * tile.inner * repeats
+        down = spacing((bottom - top) // repeats) * repeats
+        for first_row in range(top, top + down, repeats):
+            if mask.size:
+                _spread_mask(mask, flags, first_row, bottom, down, repeats, tile)
+            at = 0
+            while at + LANES <= width:
+                own, total, row = fetch(column_centres, at), fetch(totals, at), first_row
+                for turn in range(DEPTH):
+                    found = terms(load(inputs, row, start + at, LANES), own, settings)
+                    total = plus(total, only(found, valid(flags, turn, at, LANES)))
+                    row += down
+                    if row >= bottom:
                         break
-                keep(sums, column, total)
-                column, left = column + LANES, left - LANES
-            if left:
-                here, own, total = top, fetch(gauges, column), fetch(sums, column)
-                for _ in range(depth):
-                    values = run(prepare, load_some(here, column, left), own, settings)
-                    total = accumulate(total, run(terms, widen(values)), valid(here, column))
-                    here = moved(here, down, 0)
-                keep(sums, column, blend(left, total, fetch(sums, column)))
-    return GO_ON
+                keep(totals, at, total)
+                at += LANES
+
+            if at < width:
+                own, total, row, turn = fetch(column_centres, at), fetch(totals, at), first_row, 0
+                while row < bottom:
+                    found = terms(load(inputs, row, start + at, width - at), own, settings)
+                    total = plus(total, only(found, valid(flags, turn, at, LANES)))
+                    row, turn = row + down, turn + 1
+                keep(totals, at, blend(width - at, total, fetch(totals, at)))
+    _gather(totals, sums, tile)
 
 
-def gather(record: Pointer[Gathering], place: Pointer[Place]) -> int:
-    """Add up each channel's columns."""
-    sums, pivots, census, totals, partials, inner, repeats = enter(record, place)
-    channels = place[0].channels
-    if inner * repeats == 1:
-        totals = sums
-    else:
-        for channel in range(0, channels, LANES):
-            keep(totals, channel, zeros(totals))
-        column = 0
-        for _ in range(repeats):
+@njit
+def apply(
+    formula: Any,
+    inputs: Any,
+    outputs: Any,
+    mask: Any,
+    settings: Any,
+    tile: Tile,
+    coefficients: Any,
+    columns: Any,
+    streams: bool,
+) -> None:
+    """Map a tile of the inputs to the outputs."""
+    column_coefficients, _, flags = columns
+    start = tile.first * tile.inner
+    _spread(coefficients, column_coefficients, tile)
+    # The columns fix where each vector starts, so only rows that all start aligned can stream.
+    for row in (tile.top, tile.top + tile.repeats):
+        streams = streams and not until_aligned(outputs, row, start)
+
+    for top, bottom, repeats in _long_rows(tile):
+        width = tile.channels * tile.inner * repeats
+        down = bottom - top if streams else spacing((bottom - top) // repeats) * repeats
+        for first_row in range(top, top + down, repeats):
+            if mask.size:
+                _spread_mask(mask, flags, first_row, bottom, down, repeats, tile)
+            at = 0
+            while at + LANES <= width:
+                own, row = fetch(column_coefficients, at), first_row
+                for turn in range(DEPTH):
+                    found = formula(load(inputs, row, start + at, LANES), own, settings)
+                    found = only(found, valid(flags, turn, at, LANES))
+                    if streams:
+                        stream(inputs, outputs, row, start + at, found)
+                        break
+                    store(outputs, row, start + at, LANES, found)
+                    row += down
+                    if row >= bottom:
+                        break
+                at += LANES
+
+            if at < width:
+                own, row, turn = fetch(column_coefficients, at), first_row, 0
+                while row < bottom:
+                    found = formula(load(inputs, row, start + at, width - at), own, settings)
+                    found = only(found, valid(flags, turn, at, LANES))
+                    store(outputs, row, start + at, width - at, found)
+                    row, turn = row + down, turn + 1
+    if streams:
+        fence()
+
+
+@njit
+def _long_rows(tile: Tile) -> Any:
+    """The rows that are read `repeats` at a time, and those left over, which are read as one."""
+    left_over = (tile.bottom - tile.top) % tile.repeats
+    end = tile.bottom - left_over
+    return (tile.top, end, tile.repeats), (end, tile.bottom, max(left_over, 1))
+
+
+@njit
+def _spread(table: Any, columns: Any, tile: Tile) -> None:
+    """Put each channel's entry in all of its columns. What passes their end is overwritten."""
+    channels, inner = tile.channels, tile.inner
+    for start in range(0, tile.repeats * channels * inner, channels * inner):
+        if inner == 1:
+            for channel in range(0, channels, LANES):
+                keep(columns, start + channel, fetch(table, channel))
+        else:
             for channel in range(channels):
-                total = get(totals, channel)
-                for _ in range(inner):
-                    total, column = plus(total, get(sums, column)), column + 1
-                put(totals, channel, total)
-    count = broadcast((float(census[0].values),))
-    for channel in range(0, channels, LANES):
-        keep(partials, channel, (*count, *fetch(pivots, channel), *fetch(totals, channel)))
-    return GO_ON
+                for at in range(0, inner, LANES):
+                    keep(columns, start + channel * inner + at, broadcast(get(table, channel)))
 
 
-class Spreading(NamedTuple):
-    channels: Table
-    columns: Table
-    inner: int
-    repeats: int
+@njit
+def _gather(columns: Any, sums: Any, tile: Tile) -> None:
+    """Add up each channel's columns."""
+    channels, inner = tile.channels, tile.inner
+    for start in range(0, tile.repeats * channels * inner, channels * inner):
+        if inner == 1:
+            for at in range(0, channels, LANES):
+                keep(sums, at, plus(fetch(sums, at), fetch(columns, start + at)))
+        else:
+            for channel in range(channels):
+                total = get(sums, channel)
+                for position in range(inner):
+                    total = plus(total, get(columns, start + channel * inner + position))
+                put(sums, channel, total)
 
 
-def spread(record: Pointer[Spreading], place: Pointer[Place]) -> int:
-    """Put each channel's entry in all of its columns."""
-    step, column = enter(record, place), 0
-    for _ in range(step.repeats):
-        for channel in range(place[0].channels):
-            entry = get(step.channels, channel)
-            for _ in range(step.inner):
-                put(step.columns, column, entry)
-                column += 1
-    return GO_ON
-
-
-def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
-    """The columns fix where each vector starts, so uncached rows must all start aligned."""
-    function, streams, coefficients, settings, sweeps, _ = enter(record, place)
-    is_ragged = until_aligned(streams, 0) or until_aligned(moved(streams, 1, 0), 0)
-    if is_ragged or not can_store(streams):
-        return GO_ON
-    channels = place[0].channels
-    for number in range(SWEEPS):
-        row, _, rows, depth, down, _, width = sweeps[number]
-        for turn in range(rows):
-            top, column, left = moved(streams, row + turn, 0), 0, channels * width
-            while left >= LANES:
-                own = fetch(coefficients, column)
-                for taken in range(deepest(streams)):
-                    here = moved(top, taken * down, 0)
-                    found = run(function, load(here, column), own, settings)
-                    store(here, column, only(found, valid(here, column)))
-                    if taken + 1 == depth:
-                        break
-                column, left = column + LANES, left - LANES
-            if left:
-                here, own = top, fetch(coefficients, column)
-                for _ in range(depth):
-                    found = run(function, load_some(here, column, left), own, settings)
-                    store_some(here, column, only(found, valid(here, column)), left)
-                    here = moved(here, down, 0)
-    finish(streams)
-    return ENOUGH
+@njit
+def _spread_mask(
+    mask: Any, flags: Any, first_row: int, bottom: int, down: int, repeats: int, tile: Tile
+) -> None:
+    """Give each column of the rows that are taken together its own byte of the mask."""
+    width = tile.channels * tile.inner
+    for turn, row in enumerate(range(first_row, bottom, down)):
+        for repeat in range(repeats):
+            for position in range(tile.inner):
+                flag, column = mask[row + repeat, position], repeat * width + position
+                for channel in range(tile.channels):
+                    flags[turn, column + channel * tile.inner] = flag

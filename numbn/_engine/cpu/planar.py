@@ -1,119 +1,110 @@
 """Loops for planar data, where a vector holds values of one channel.
 
 Both take a group of channels along a few rows, so that short rows still make long runs in memory.
-Masked loads and stores can be slow, so only the ends of such a run have them.
+A channel has at least LANES values in each row.
 """
 
-from .chunks import SWEEPS
-from .records import Gathering, Mapping, Pointer, Reducing
-from .steps import ENOUGH, GO_ON, Place, enter, run
-from .streams import (
-    can_store,
-    deepest,
-    finish,
-    load,
-    load_some,
-    moved,
-    store,
-    store_some,
-    until_aligned,
-    valid,
-    valid_around,
-)
-from .tables import fetch, get, keep, negative_zeros, put, zeros
-from .vectors import LANES, accumulate, across, between, blend, broadcast, only, plus, widen
+from typing import Any
+
+from .compiling import njit
+from .memory import fence, load, store, stream, until_aligned, valid
+from .tables import get, negative_zeros, put, zeros
+from .tiles import DEPTH, Tile, spacing
+from .vectors import LANES, across, blend, broadcast, only, plus
 
 
-def reduce(record: Pointer[Reducing], place: Pointer[Place]) -> int:
-    """Sum each channel's terms into its LANES columns.
+@njit
+def reduce(
+    terms: Any,
+    inputs: Any,
+    mask: Any,
+    settings: Any,
+    tile: Tile,
+    centres: Any,
+    sums: Any,
+    columns: Any,
+) -> None:
+    """Add each channel's terms over a tile to its sums."""
+    first, channels, top, bottom, left, right, inner, _ = tile
+    down, last = spacing(bottom - top), right - LANES
+    for first_row in range(top, top + down):
+        for channel in range(channels):
+            own, start = get(centres, channel), (first + channel) * inner
+            total, at = zeros(sums), left
+            while at <= last:
+                part, row = negative_zeros(sums), first_row  # summed apart, to hide the latency
+                for _ in range(DEPTH):
+                    found = terms(load(inputs, row, start + at, LANES), own, settings)
+                    part = plus(part, only(found, valid(mask, row, at, LANES)))
+                    row += down
+                    if row >= bottom:
+                        break
+                total, at = plus(total, part), at + LANES
 
-    A channel's last vector is moved back to end where the channel does, and the lanes that it then
-    shares with the one before are left out.
+            # The last vector is moved back to end with the row, and its first lanes are left out.
+            if at < right:
+                part, row = negative_zeros(sums), first_row
+                while row < bottom:
+                    found = terms(load(inputs, row, start + last, LANES), own, settings)
+                    part = plus(part, only(found, valid(mask, row, last, LANES)))
+                    row += down
+                total = plus(total, blend(at - last, zeros(sums), part))
+            put(sums, channel, plus(get(sums, channel), across(total)))
+
+
+@njit
+def apply(
+    formula: Any,
+    inputs: Any,
+    outputs: Any,
+    mask: Any,
+    settings: Any,
+    tile: Tile,
+    coefficients: Any,
+    columns: Any,
+    streams: bool,
+) -> None:
+    """Map a tile of the inputs to the outputs.
+
+    Stores of part of a vector are slow. So a vector at the end of a channel goes on into the next
+    one, with coefficients from both, and the stores stay as aligned as the first one was.
     """
-    prepare, terms, streams, gauges, settings, sums, _, sweeps, inner = enter(record, place)
-    channels = place[0].channels
-    for channel in range(channels):
-        keep(sums, channel * LANES, zeros(sums))
-    for number in range(SWEEPS):
-        row, position, rows, depth, down, along, width = sweeps[number]
-        last, whole = max(width - LANES, 0), width - width % LANES
-        for turn in range(rows):
-            top = moved(streams, row + turn, position)
-            for channel in range(channels):
-                own, start, at = broadcast(get(gauges, channel)), channel * inner, 0
-                total = fetch(sums, channel * LANES)
-                while at < whole:
-                    part = negative_zeros(sums)  # summed apart, to hide the additions' latency
-                    if len(total) > 2:  # but two sets of so many would spill from the registers
-                        part, total = total, part
-                    for taken in range(deepest(streams)):
-                        here = moved(top, taken * down, taken * along)
-                        values = run(prepare, load(here, start + at), own, settings)
-                        part = accumulate(part, run(terms, widen(values)), valid(here, at))
-                        if taken + 1 == depth:
-                            break
-                    total, at = plus(total, part), at + LANES
-                if whole < width:
-                    part = negative_zeros(sums)
-                    for taken in range(depth):
-                        here = moved(top, taken * down, taken * along)
-                        values = run(prepare, load_some(here, start + last, width), own, settings)
-                        lanes = valid_around(here, last, width)
-                        part = accumulate(part, run(terms, widen(values)), lanes)
-                    total = accumulate(total, part, between(whole - last, width - last))
-                keep(sums, channel * LANES, total)
-    return GO_ON
+    first, channels, top, bottom, left, right, inner, _ = tile
+    streams = streams and not mask.size
+    down = bottom - top if streams else spacing(bottom - top)  # streaming wants one row at a time
+    joined = channels - 1 if not mask.size and right - left == inner else 0
 
+    for first_row in range(top, top + down):
+        channel, at = 0, left
+        unaligned = until_aligned(outputs, first_row, first * inner + left) if streams else 0
+        while channel < channels:
+            own, start = broadcast(get(coefficients, channel)), (first + channel) * inner
+            while at + LANES <= right and not unaligned:
+                row = first_row
+                for _ in range(DEPTH):
+                    found = formula(load(inputs, row, start + at, LANES), own, settings)
+                    if streams:
+                        stream(inputs, outputs, row, start + at, found)
+                        break
+                    store(outputs, row, start + at, LANES, only(found, valid(mask, row, at, LANES)))
+                    row += down
+                    if row >= bottom:
+                        break
+                at += LANES
 
-def gather(record: Pointer[Gathering], place: Pointer[Place]) -> int:
-    """Add up each channel's lanes."""
-    step = enter(record, place)
-    count = float(step.census[0].values)
-    for channel in range(place[0].channels):
-        totals = across(fetch(step.sums, channel * LANES))
-        put(step.partials, channel, (count, *get(step.pivots, channel), *totals))
-    return GO_ON
-
-
-def apply(record: Pointer[Mapping], place: Pointer[Place]) -> int:
-    """A vector that two channels share has coefficients from both, so that stores stay aligned."""
-    function, streams, coefficients, settings, sweeps, inner = enter(record, place)
-    if not can_store(streams):
-        return GO_ON
-    channels = place[0].channels
-    for number in range(SWEEPS):
-        row, position, rows, depth, down, along, width = sweeps[number]
-        joined = channels - 1 if width == inner and width >= LANES else 0
-        for turn in range(rows):
-            top, at = moved(streams, row + turn, position), 0
-            for channel in range(channels):
-                own, start = broadcast(get(coefficients, channel)), channel * inner
-                head = until_aligned(top, start + at)
-                if head:  # only uncached outputs, one row at a time
-                    head = min(head, width - at)
-                    found = run(function, load_some(top, start + at, head), own, settings)
-                    store_some(top, start + at, only(found, valid_around(top, at, width)), head)
-                    at += head
-                while at + LANES <= width:
-                    for taken in range(deepest(streams)):
-                        here = moved(top, taken * down, taken * along)
-                        found = run(function, load(here, start + at), own, settings)
-                        store(here, start + at, only(found, valid(here, at)))
-                        if taken + 1 == depth:
-                            break
-                    at += LANES
-                if at < width:
-                    shares = channel < joined
-                    count = LANES if shares else width - at
-                    both = blend(width - at, own, broadcast(get(coefficients, channel + shares)))
-                    for taken in range(deepest(streams)):
-                        here = moved(top, taken * down, taken * along)
-                        found = run(function, load_some(here, start + at, count), both, settings)
-                        kept = only(found, valid_around(here, at, width))
-                        store_some(here, start + at, kept, count)
-                        if taken + 1 == depth:
-                            break
-                    at += count
-                at -= width
-    finish(streams)
-    return ENOUGH
+            if at < right:
+                is_joined = channel < joined
+                both = blend(right - at, own, broadcast(get(coefficients, channel + is_joined)))
+                count, row = unaligned or (LANES if is_joined else right - at), first_row
+                while row < bottom:
+                    found = formula(load(inputs, row, start + at, count), both, settings)
+                    if streams and count == LANES:
+                        stream(inputs, outputs, row, start + at, found)
+                        break
+                    store(outputs, row, start + at, count, only(found, valid(mask, row, at, count)))
+                    row += down
+                at, unaligned = at + count, 0
+            if at >= right:
+                channel, at = channel + 1, left + at - right
+    if streams:
+        fence()

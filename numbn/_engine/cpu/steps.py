@@ -1,240 +1,128 @@
-"""What a step of a kernel is told.
+"""Compiling the steps of an operation for the types of its arrays.
 
-A step is a small compiled function of two pointers: to its own record, a named tuple that stays the
-same from call to call, and to the `Place` where it is to work. Python fills the record with
-`Member`s and integers. It is compiled for the members' types alone, so any operation that fills it
-with the same types shares it.
+A step is compiled for only the formula and the arrays that it uses, so operations share many.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+import numba
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
 
-from ..maths import Routine
-from ..symbols import FLOAT64, Builder, Value, convert, evaluate
-from .elements import ELEMENTS
-from .native import WORD, Address, c_function, emitted, packed, pointer, tuple_of, words_of
-from .vectors import Vector, lanes_of, splat
-
-GO_ON, ENOUGH = 0, 1  # what a step returns. ENOUGH skips the rest of its stage for this chunk
-
-
-class Place(NamedTuple):
-    """The first four are the homes that an offset may count from."""
-
-    zero: Address
-    call: Address  # the workspace, which starts with the settings and the arrays' addresses
-    scratch: Address  # the thread's part of it
-    tables: Address  # the group's part of it
-    first: int  # channel of the group
-    channels: int
-    chunk: int
-
-
-ANYWHERE, CALL, SCRATCH, TABLES = range(4)
-
-
-class Spot(NamedTuple):
-    """Where something lies, wherever the place is."""
-
-    home: int
-    offset: int
-    chunk_pitch: int = 0  # not 0 if each chunk has its own
-
-
-class Here:
-    """The `Place`, while code is generated."""
-
-    def __init__(self, builder: Builder, place: Value) -> None:
-        self.builder, self._address = builder, builder.ptrtoint(place, WORD)
-        self.place = Place(*cgutils.unpack_tuple(builder, builder.load(place)))
-
-    def word(self, address: Any, index: Value, kind: Any = WORD) -> Value:
-        return self.builder.load(pointer(self.builder, address, kind, index))
-
-    def locate(self, home: Value, offset: Value, chunk_pitch: Value) -> Value:
-        start = self.builder.add(self.word(self._address, home), offset)
-        return self.builder.add(start, self.builder.mul(chunk_pitch, self.place.chunk))
-
-    def array(self, word: Value) -> Value:
-        """The address of the array that the call keeps in this word."""
-        return self.word(self.place.call, word)
-
-
-class Kind(types.Type):
-    """The type of a member, which is held as some 64-bit words."""
-
-    words: int
-
-    @property
-    def entered(self) -> Any:
-        """The type that the step sees it as."""
-        return self
-
-    def enter(self, here: Here, words: list[Value]) -> Any:
-        return words
-
-
-def held_as_words(kind: Any) -> Any:
-    @register_model(kind)
-    class Model(models.PrimitiveModel):
-        def __init__(self, manager: Any, member: Kind) -> None:
-            super().__init__(manager, member, ir.ArrayType(WORD, member.words))
-
-    return kind
-
-
-class Member(NamedTuple):
-    kind: Any
-    words: Sequence[int] = ()
-
-
-Field = Any  # a Member, for a field that is annotated with what the step finds there
-
-
-@intrinsic
-def enter(typing: Any, record: Any, place: Any) -> Any:
-    """The record, with everything in it found at this place."""
-    kinds = list(record.dtype)
-    entered = [kind.entered if isinstance(kind, Kind) else kind for kind in kinds]
-    result = types.BaseTuple.from_types(entered, record.dtype.instance_class)
-
-    def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
-        here, members = Here(builder, values[1]), []
-        for kind, value in zip(
-            kinds, cgutils.unpack_tuple(builder, builder.load(values[0])), strict=True
-        ):
-            is_found = isinstance(kind, Kind)
-            members.append(
-                kind.enter(here, cgutils.unpack_tuple(builder, value)) if is_found else value
-            )
-        return packed(builder, context.get_value_type(result), members)
-
-    return result(record, place), generate
-
-
-@held_as_words
-class _Records(Kind):
-    words = len(Spot._fields)
-
-    def __init__(self, record: Any) -> None:
-        self.record = record
-        super().__init__(f"Records({record.__name__})")
-
-    @property
-    def entered(self) -> Any:
-        return types.CPointer(words_of(self.record))
-
-    def enter(self, here: Here, words: list[Value]) -> Value:
-        layout = ir.ArrayType(WORD, len(self.record._fields))
-        return pointer(here.builder, here.locate(*words), layout)
-
-
-@held_as_words
-class _Address(Kind):
-    words, entered = len(Spot._fields), types.int64
-
-    def enter(self, here: Here, words: list[Value]) -> Value:
-        return here.locate(*words)
-
-
-@held_as_words
-class _Array(Kind):
-    words, entered = 1, types.int64
-
-    def enter(self, here: Here, words: list[Value]) -> Value:
-        return here.array(*words)
-
-
-@held_as_words
-class _Settings(Kind):
-    def __init__(self, working: str, words: int) -> None:
-        self.working, self.words = working, words
-        super().__init__(f"Settings({working}, {words})")
-
-    @property
-    def entered(self) -> Any:
-        return tuple_of(Vector(ELEMENTS[self.working].number), self.words)
-
-    def enter(self, here: Here, words: list[Value]) -> list[Value]:
-        builder, working = here.builder, ELEMENTS[self.working].working
-        numbers = [here.word(here.place.call, word, FLOAT64) for word in words]
-        return [splat(builder, convert(builder, number, working)) for number in numbers]
-
-
-@held_as_words
-class _Routine(Kind):
-    words = 0
-
-    def __init__(self, routine: Routine) -> None:
-        self.routine = routine
-        super().__init__(f"Routine({routine.name})")
-
-
-@functools.cache
-def kind(cls: Any, *arguments: Any) -> Any:
-    """Making one of Numba's types is slow, even if it has been made before."""
-    return cls(*arguments)
-
-
-def records(record: Any, spot: Spot) -> Field:
-    """An array of named tuples of integers."""
-    return Member(kind(_Records, record), spot)
-
-
-def address(spot: Spot) -> Field:
-    return Member(kind(_Address, "Address"), spot)
-
-
-def array(word: int) -> Field:
-    """The address of one of the call's arrays."""
-    return Member(kind(_Array, "Array"), [word])
-
-
-def settings(working: str, positions: Sequence[int]) -> Member:
-    """Some of the call's settings, each in every lane of a vector."""
-    return Member(kind(_Settings, working, len(positions)), positions)
-
-
-def routine(routine: Routine) -> Member:
-    """Something to `run`."""
-    return Member(kind(_Routine, routine))
-
-
-@intrinsic
-def run(typing: Any, routine: Any, *groups: Any) -> Any:
-    """Evaluate a routine on tuples of vectors."""
-    vector = next((member for group in groups for member in group), Vector(types.float64))
-
-    def emit(builder: Builder, _: Any, groups: list[Value]) -> list[Value]:
-        values = [cgutils.unpack_tuple(builder, group) for group in groups]
-        return evaluate(
-            builder, routine.routine, values, lanes_of(ELEMENTS[vector.element.name].working)
+from ..maths import Names, Operation, Routine, Stage, precision_for, routines_of
+from . import channels, interleaved, planar
+from .compiling import compiled
+from .formulas import Formula
+from .halves import STORED_AS
+from .kernel import Columns, Steps
+from .passing import Absent, Group
+from .tables import Table
+from .tiles import Tile
+from .vectors import tuple_of
+
+_TILE = types.NamedUniTuple(types.intp, len(Tile._fields), Tile)
+_NOTHING = Group(())
+
+
+class Variant(NamedTuple):
+    """All that an operation's machine code depends on."""
+
+    operation: Operation
+    element: Any  # NumPy's type of the full-size arrays
+    per_channel: Any  # and of the per-channel arrays that are not statistics
+    absent: Names  # the inputs that are None
+    is_planar: bool
+
+
+def names_of(operation: Operation) -> tuple[Names, Names, Names, Names]:
+    """The inputs, outputs, given and written arrays, in the order of `kernel.Operands`."""
+    given, written = operation.given + operation.updated, operation.results + operation.updated
+    return operation.inputs, operation.outputs, given, written
+
+
+def steps_of(variant: Variant) -> Steps:
+    """Each step as Numba's result of compiling it, or as None if the operation lacks it."""
+    of, loops = _Types(variant), planar if variant.is_planar else interleaved
+    centre, prepare, terms, merge, solve, mapping = routines_of(variant.operation, of.working)
+    partials = Table(types.float64, len(solve.values))
+    coefficients = Table(of.number, len(mapping.own) if mapping else 0)
+
+    formula, given, settings = of.per_channel(solve)
+    written = of.vectors(names_of(variant.operation)[3])
+    solving = compiled(
+        channels.solve, formula, given, written, settings, _TILE, partials, coefficients
+    )
+    steps = Steps(None, None, None, solving, None, 0, 0, coefficients.rows)
+
+    if mapping:
+        formula, inputs, settings = of.per_element(mapping)
+        arrays: tuple[Any, ...] = inputs, of.matrices(variant.operation.outputs), of.mask, settings
+        tables: tuple[Any, ...] = coefficients, of.columns(mapping, 0)
+        steps = steps._replace(
+            apply=compiled(loops.apply, formula, *arrays, _TILE, *tables, types.boolean)
         )
+    if not (prepare and terms and merge):
+        return steps
 
-    result = tuple_of(vector, len(routine.routine.gives))
-    return emitted(result, [routine, types.StarArgTuple.from_types(groups)], emit)
+    centres, sums = Table(types.float64, len(prepare.own)), Table(types.float64, len(terms.gives))
+    formula, given, settings = (
+        of.per_channel(centre) if centre else (types.none, _NOTHING, _NOTHING)
+    )
+    centring = channels.find_centres if centre else channels.sample_pivots
+    arrays = _NOTHING if centre else of.matrices(("x",)), given, settings
+    centring = compiled(centring, formula, *arrays, _TILE, tuple_of(types.intp, 2), centres)
+
+    formula, inputs, settings = of.per_element(prepare, terms)
+    tables = centres, sums, of.columns(prepare, sums.rows)
+    reducing = compiled(loops.reduce, formula, inputs, of.mask, settings, _TILE, *tables)
+    formula = Formula(merge, merge.takes, types.float64)
+    merging = compiled(channels.merge, formula, types.intp, partials, partials)
+    rows = int(centre is None), sums.rows, max(centres.rows, coefficients.rows)
+    return Steps(centring, reducing, merging, solving, steps.apply, *rows)
 
 
-class Step(NamedTuple):
-    kernel: Any
-    words: list[int]  # its record
+class _Types:
+    """The Numba types of the steps' arguments."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.operation = variant, variant.operation
+        self.working = precision_for(variant.element.name)
+        self.number = getattr(types, self.working.name)
+        self.mask = types.Array(types.uint8, 2, "C") if self.operation.is_masked else Absent(2)
+
+    def matrices(self, names: Names) -> Group:
+        element, absent = self.variant.element, ("", *self.variant.absent)
+        matrix = types.Array(STORED_AS.get(element.name) or numba.from_dtype(element), 2, "A")
+        return Group([Absent(2) if name in absent else matrix for name in names])
+
+    def vectors(self, names: Names) -> Group:
+        usual, statistics = numba.from_dtype(self.variant.per_channel), self.operation.stats
+        return Group([(types.float64 if name in statistics else usual)[::1] for name in names])
+
+    def columns(self, stage: Stage, sums: int) -> Any:
+        members = Table(self.number, len(stage.own)), Table(types.float64, sums), self.mask
+        return types.NamedTuple(members, Columns)
+
+    def per_channel(self, stage: Stage) -> tuple[Formula, Group, Group]:
+        """A formula on channels, its given arrays and its settings."""
+        given, settings = names_of(self.operation)[2], self._settings(stage)
+        own = _used(given, stage.own)
+        formula = Formula(stage.routine, (stage.values, own, settings), types.float64)
+        return formula, self.vectors(given[: len(own)]), Group([types.float64] * len(settings))
+
+    def per_element(
+        self, stage: Stage, terms: Routine | None = None
+    ) -> tuple[Formula, Group, Group]:
+        """A formula on elements, its inputs and its settings."""
+        inputs, settings = _used(self.operation.inputs, ("x", *stage.values)), self._settings(stage)
+        formula = Formula(stage.routine, (inputs, stage.own, settings), self.number, terms)
+        return formula, self.matrices(inputs), Group([types.float64] * len(settings))
+
+    def _settings(self, stage: Stage) -> Names:
+        return _used(self.operation.settings + self.operation.limits, stage.settings)
 
 
-@functools.cache
-def _compiled(function: Callable[..., int], record: Any, kinds: tuple[Any, ...]) -> Any:
-    pointers = types.BaseTuple.from_types(kinds, record), words_of(Place)
-    return c_function(function, types.int64(*map(types.CPointer, pointers)))
-
-
-def step(function: Callable[..., int], record: Any) -> Step:
-    """Compile a function for a record, unless that has been done."""
-    members = [each if isinstance(each, Member) else Member(types.int64, [each]) for each in record]
-    fields: Any = type(record)
-    kernel = _compiled(function, fields, tuple(member.kind for member in members))
-    return Step(kernel, [word for member in members for word in member.words])
+def _used(names: Names, used: Sequence[str]) -> Names:
+    """The names up to the last that is used, with the unused ones blank."""
+    end = max((at + 1 for at, name in enumerate(names) if name in used), default=0)
+    return tuple(name if name in used else "" for name in names[:end])

@@ -1,8 +1,7 @@
-"""Running a kernel on Numba's threads, where that is safe.
+"""Running a kernel on Numba's threads, where that is safe and worth it.
 
-A kernel has the form of a ufunc's inner loop, and the pool runs it as it does a parallel ufunc's.
-That way in is not documented. So it is used only with a Numba that is known to have it, and
-after a trial. Elsewhere a `prange` serves, which takes seconds to compile and longer to launch.
+A `prange` takes seconds to compile. So there is only one, in `_launch`, which calls any compiled
+function by its address. It is compiled when a call is first large enough to need threads.
 """
 
 import ctypes
@@ -12,123 +11,149 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
-import numpy as np
-from llvmlite.binding import address_of_symbol
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from .native import Address, c_function, call_at, on_the_stack, peek
-
-_KNOWN_NUMBAS = {(0, 68)}
+from ..caching import cached
+from ..symbols import Builder, Value
+from .vectors import INT64
 
 # The elements, read or written, that make it worth waking one more thread.
 GRAIN = 64_000
 _WORKQUEUE_GRAIN = 1 << 20  # its launches cost far more
 
-_workqueue_turn = threading.Lock()  # it aborts the process if two threads launch at once
+_workqueue_turn = threading.Lock()  # that layer aborts the process if two threads launch at once
 
 
-class Pool:
-    """Numba's threads, through the functions that its compiled code calls."""
+class Machine(NamedTuple):
+    """What one call may use of the machine. No result's bits depend on it."""
 
-    def __init__(self) -> None:
-        # Numba sets OpenMP's thread count as it starts, and PyTorch may share that OpenMP.
-        torch = sys.modules.get("torch")
-        torch_threads = torch and torch.get_num_threads()
-        numba.get_num_threads()
-        if torch and torch.get_num_threads() != torch_threads:
-            torch.set_num_threads(torch_threads)
-
-        self.thread_count: Callable[[], int] = numba.get_num_threads
-        self.set_thread_count: Callable[[int], None] = numba.set_num_threads
-        if self._can_call_directly():
-            self.parallel_for: Address = address_of_symbol("numba_parallel_for")
-        else:
-            signature = numba.int64(*[numba.int64] * 8)
-            self._kernel = c_function(_through_prange, signature, parallel=True, _nrt=True)
-            self.parallel_for = self._kernel.address
-        self.size = numba.config.NUMBA_NUM_THREADS
-        is_workqueue = numba.threading_layer() == "workqueue"
-        self.grain = _WORKQUEUE_GRAIN if is_workqueue else GRAIN
-        self.turn = _workqueue_turn if is_workqueue else None
-
-    def _can_call_directly(self) -> bool:
-        names = "numba_parallel_for", "get_num_threads", "set_num_threads"
-        parallel_for, get, set = addresses = [address_of_symbol(name) for name in names]
-        if numba.version_info.short not in _KNOWN_NUMBAS or not all(addresses):
-            return False
-        # `numba.get_num_threads` is this behind two locks.
-        thread_count = ctypes.PYFUNCTYPE(ctypes.c_int)(get)
-        with _workqueue_turn:
-            if thread_count() != numba.get_num_threads() or not _shares_rightly(parallel_for):
-                return False
-        self.thread_count = thread_count
-        self.set_thread_count = ctypes.PYFUNCTYPE(None, ctypes.c_int)(set)
-        return True
+    threads: int = 1  # that get a share of the work
+    launch: int = 0  # the address of `_launch`
+    cached: int = 1 << 40  # how many elements of each input a thread can read twice at little cost
+    streams: int = 0  # whether the outputs are better written past the cache
 
 
-def _shares_rightly(parallel_for: Address) -> bool:
-    """Does a loop get each element of its second operand once, and all else as it was passed?"""
-    team, words = numba.get_num_threads(), ctypes.POINTER(ctypes.c_ssize_t)
-    seen: list[tuple[int, int, int]] = []
-
-    @ctypes.CFUNCTYPE(None, words, words, words, ctypes.c_ssize_t)
-    def loop(operands: Any, sizes: Any, _: Any, data: int) -> None:
-        seen.extend((operands[0], operands[1] + 8 * n, data) for n in range(min(sizes[0], team)))
-
-    arrays = np.array([[7, 1000], [team, 0], [0, 8]], np.intp)  # operands, sizes and strides
-    launch = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 8)(parallel_for)
-    launch(ctypes.cast(loop, ctypes.c_void_p), *(row.ctypes.data for row in arrays), 42, 1, 2, team)
-    return sorted(seen) == [(7, 1000 + 8 * n, 42) for n in range(team)]
+def _call(builder: Builder, address: Value, *words: Value) -> Value:
+    prototype = ir.FunctionType(INT64, [INT64] * len(words))
+    return builder.call(builder.inttoptr(address, prototype.as_pointer()), words)
 
 
-def _through_prange(
-    loop: Address,
-    operands: Address,
-    sizes: Address,
-    strides: Address,
-    data: Address,
-    inner_sizes: int,
-    operand_count: int,
-    team: int,
-) -> int:
-    """`numba_parallel_for`, for two operands of which the first is broadcast."""
-    for part in numba.prange(peek(sizes)):
-        own = peek(operands), peek(operands + 8) + np.int64(part) * peek(strides + 8)
-        call_at(loop, (on_the_stack(own), on_the_stack((1, 0)), strides, data))
-    return 0
+@intrinsic
+def _call_task(typing: Any, task: Any, thread: Any, threads: Any, job: Any) -> Any:
+    return types.int64(*[types.int64] * 4), lambda _, builder, __, words: _call(builder, *words)
 
 
-_start = functools.cache(Pool)
+def _launch(task: int, threads: int, job: int) -> int:
+    """Call `task(thread, threads, job)` on each thread, and return how many calls failed."""
+    failures = 0
+    for thread in numba.prange(threads):
+        failures += _call_task(task, thread, threads, job)
+    return failures
 
 
-def pool() -> Pool | None:
-    """Numba's threads, started on first use, or None where they cannot be used."""
-    return None if _forked_from_threads else _start()
+@intrinsic
+def in_parallel(typing: Any, function: Any, job: Any, machine: Any, threads: Any) -> Any:
+    """Call the `@njit` `function(thread, threads, job)` for each `thread` in `range(threads)`."""
+    called = typing.resolve_function_type(function, (types.intp, types.intp, job), {})
+    compiled = function.dispatcher.overloads[called.args]
+
+    def define_task(context: Any, module: Any) -> Any:
+        """The function as a C function, which finds its job at an address."""
+        task = ir.Function(
+            module, ir.FunctionType(INT64, [INT64] * 3), module.get_unique_name("task")
+        )
+        task.linkage = "internal"
+        builder, (thread, threads, address) = ir.IRBuilder(task.append_basic_block()), task.args
+        place = builder.inttoptr(address, context.get_value_type(job).as_pointer())
+        arguments = thread, threads, builder.load(place)
+        status, _ = context.call_internal_no_propagate(builder, compiled.fndesc, called, arguments)
+        builder.ret(builder.zext(status.is_error, INT64))
+        return task
+
+    def generate(context: Any, builder: Builder, _: Any, values: Any) -> Value:
+        context.add_linking_libs([compiled.library])
+        task, threads = define_task(context, builder.module), values[3]
+        address = builder.ptrtoint(cgutils.alloca_once_value(builder, values[1]), INT64)
+        own = Machine(*cgutils.unpack_tuple(builder, values[2]))
+        failures = cgutils.alloca_once(builder, INT64)
+        with builder.if_else(builder.icmp_signed(">", threads, INT64(1))) as (shared, alone):
+            with shared:
+                words = builder.ptrtoint(task, INT64), threads, address
+                builder.store(_call(builder, own.launch, *words), failures)
+            with alone:
+                builder.store(builder.call(task, [INT64(0), INT64(1), address]), failures)
+        # Only a check of bounds can fail in a kernel.
+        with builder.if_then(cgutils.is_not_null(builder, builder.load(failures)), likely=False):
+            context.call_conv.return_user_exc(builder, IndexError, ("index is out of bounds",))
+        return context.get_dummy_value()
+
+    return types.none(function, job, machine, types.intp), generate
 
 
-def share(
-    on: Callable[..., Callable[..., bool]], traffic: int, wanted: int, *arguments: Any
-) -> bool:
-    """Call `on(busy, team, parallel_for)(*arguments)`, or for one thread `on()(*arguments)`.
+class _Pool(NamedTuple):
+    launch: Any  # `_launch`, compiled
+    is_workqueue: bool
 
-    `wanted` is how many threads there may be. With 0, that is Numba's setting.
+
+@functools.cache
+def _start() -> _Pool:
+    # Numba sets OpenMP's thread count as it starts, and PyTorch may share that OpenMP.
+    torch = sys.modules.get("torch")
+    torch_threads = torch and torch.get_num_threads()
+    numba.get_num_threads()
+    if torch and torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
+    jit = functools.partial(numba.cfunc, types.int64(*[types.int64] * 3))
+    launch = cached(jit, _launch, "", parallel=True, error_model="numpy")
+    return _Pool(launch, numba.threading_layer() == "workqueue")
+
+
+def _threads_for(traffic: int, team: int, pool: _Pool) -> int:
+    return max(min(team, traffic // (_WORKQUEUE_GRAIN if pool.is_workqueue else GRAIN)), 1)
+
+
+def share(run: Callable[[int, int], Any], traffic: int, thread_count: Callable[[], int]) -> Any:
+    """Call `run(threads, launch)`, for work that reads and writes `traffic` elements.
+
+    `thread_count` gives how many threads there may be, or 0 for Numba's setting.
     """
-    if wanted == 1 or not (threads := pool()):
-        return on()(*arguments)
-    usual = threads.thread_count()
-    team = min(wanted, threads.size) or usual  # OpenMP is slow to change a team's size
-    busy = min(team, traffic // threads.grain)
-    if busy < 2 or (threads.turn and not threads.turn.acquire(blocking=False)):
-        return on()(*arguments)
+    most, wanted = numba.config.NUMBA_NUM_THREADS, thread_count()
+    if traffic < 2 * GRAIN or wanted == 1 or most == 1 or _forked_from_threads:
+        return run(1, 0)
+    pool, usual = _start(), numba.get_num_threads()
+    team = min(wanted, most) or usual  # OpenMP is slow to change its team, which PyTorch shares
+    threads = _threads_for(traffic, team, pool)
+    if threads == 1 or (pool.is_workqueue and not _workqueue_turn.acquire(blocking=False)):
+        return run(1, 0)
     try:
-        return on(busy, team, threads.parallel_for)(*arguments)
+        if team != usual:
+            numba.set_num_threads(team)
+        return run(threads, pool.launch.address)
     finally:
-        if threads.turn:
-            threads.turn.release()
-        if team != usual:  # a launch makes its team's size the setting
-            threads.set_thread_count(usual)
+        if team != usual:
+            numba.set_num_threads(usual)
+        if pool.is_workqueue:
+            _workqueue_turn.release()
+
+
+def for_compiled_code(traffic: int) -> tuple[int, int]:
+    """The threads and the launch for a caller that may itself be inside a `prange`.
+
+    The workqueue layer would abort the process then, so on that layer it gets one thread.
+    """
+    if (
+        numba.config.NUMBA_NUM_THREADS == 1
+        or _forked_from_threads
+        or (pool := _start()).is_workqueue
+    ):
+        return 1, 0
+    return _threads_for(traffic, numba.get_num_threads(), pool), pool.launch.address
 
 
 def _is_fork_of_openmp_user() -> bool:

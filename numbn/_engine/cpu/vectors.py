@@ -1,36 +1,34 @@
-"""A SIMD vector for Numba, and what the loops do with tuples of them.
+"""A SIMD vector type for Numba, and arithmetic on tuples of vectors.
 
 The loops say which values share a vector instead of leaving that to LLVM. Its own vectorizer
 falls back to scalar code when the output is the input, and may reorder sums only under flags that
 would also undo the subtraction of a pivot. LLVM fits these vectors to the CPU's registers.
 """
 
-import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
-from ..symbols import FLOAT64, Builder, Symbol, Value, call, constant, convert
-from .native import INT32, emitted, tuple_of
+from ..symbols import Builder, Symbol, Value, constant
+
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
 
 
 def cpu_has(feature: str) -> bool:
-    """Of the CPU that Numba compiles for."""
+    """Does the CPU that Numba compiles for have this feature?"""
     return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 LANES = 16 if cpu_has("avx512bw") else 8
 
-# What kernels' annotations call these values.
-Vectors = tuple[Any, ...]
-Lanes = Any  # a vector of booleans
-
 
 class Vector(types.Type):
-    """LANES numbers of one type."""
+    """The Numba type of LANES numbers."""
 
     def __init__(self, element: Any) -> None:
         self.element = element
@@ -43,11 +41,15 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, lanes_of(manager.lookup(vector.element).get_value_type()))
 
 
-LANE_FLAGS = Vector(types.boolean)
+FLAGS = Vector(types.boolean)
 
 
 def lanes_of(element: Any) -> Any:
     return ir.VectorType(element, LANES)
+
+
+def tuple_of(member: Any, size: int) -> Any:
+    return types.BaseTuple.from_types([member] * size)
 
 
 def splat(builder: Builder, value: Value) -> Value:
@@ -57,51 +59,62 @@ def splat(builder: Builder, value: Value) -> Value:
 
 
 def lanes_below(builder: Builder, count: Value) -> Value:
-    """The mask of the first `count` lanes."""
-    count = builder.select(
-        builder.icmp_signed("<", count, count.type(LANES)), count, count.type(LANES)
-    )
+    """Flags that are set in the first `count` lanes."""
     numbers = lanes_of(INT32)(list(range(LANES)))
     return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, INT32)))
 
 
-@intrinsic
-def between(typing: Any, start: Any, stop: Any) -> Any:
-    """The lanes whose numbers are in `range(start, stop)`."""
+def emitting(result: Any, arguments: Sequence[Any], emit: Callable[..., Any]) -> Any:
+    """What `@intrinsic` returns, for an `emit(builder, ...)` that has lists for tuples."""
 
-    def emit(builder: Builder, start: Value, stop: Value) -> Value:
-        return builder.xor(lanes_below(builder, start), lanes_below(builder, stop))
-
-    return emitted(LANE_FLAGS, [types.intp, types.intp], emit)
-
-
-@intrinsic
-def accumulate(typing: Any, totals: Any, terms: Any, lanes: Any) -> Any:
-    """`totals + terms`, member by member. The other lanes keep their totals, whatever they hold."""
-
-    def emit(builder: Builder, totals: list[Value], terms: list[Value], lanes: Value) -> Any:
-        sums = map(operator.add, *([Symbol(builder, v) for v in each] for each in (totals, terms)))
-        return [
-            builder.select(lanes, new.value, old) for new, old in zip(sums, totals, strict=True)
+    def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+        unpacked = [
+            cgutils.unpack_tuple(builder, value) if isinstance(kind, types.BaseTuple) else value
+            for kind, value in zip(arguments, values, strict=True)
         ]
+        found = emit(builder, *unpacked)
+        return context.make_tuple(builder, result, found) if isinstance(found, list) else found
 
-    return emitted(totals, [totals, terms, lanes], emit)
+    return result(*arguments), generate
+
+
+@intrinsic
+def broadcast(typing: Any, numbers: Any) -> Any:
+    """Each of the numbers in every lane of a vector."""
+    result = types.BaseTuple.from_types([Vector(number) for number in numbers])
+    return emitting(result, [numbers], lambda builder, each: [splat(builder, n) for n in each])
 
 
 @intrinsic
 def plus(typing: Any, left: Any, right: Any) -> Any:
-    """Add two tuples, member by member."""
-    return emitted(left, [left, right], lambda builder, *both: list(map(builder.fadd, *both)))
+    """The sum of two tuples, member by member."""
+
+    def emit(builder: Builder, left: list[Value], right: list[Value]) -> list[Value]:
+        pairs = zip(left, right, strict=True)
+        return [(Symbol(builder, a) + Symbol(builder, b)).value for a, b in pairs]
+
+    return emitting(left, [left, right], emit)
 
 
 @intrinsic
-def only(typing: Any, values: Any, lanes: Any) -> Any:
-    """The values in these lanes, and 0 in the others."""
+def only(typing: Any, vectors: Any, flags: Any) -> Any:
+    """The vectors where the flags are set, and 0 in the other lanes, whatever those held."""
 
-    def emit(builder: Builder, values: list[Value], lanes: Value) -> list[Value]:
-        return [builder.select(lanes, value, constant(value.type, 0.0)) for value in values]
+    def emit(builder: Builder, vectors: list[Value], flags: Value) -> list[Value]:
+        return [builder.select(flags, each, constant(each.type, 0.0)) for each in vectors]
 
-    return emitted(values, [values, lanes], emit)
+    return emitting(vectors, [vectors, flags], emit)
+
+
+@intrinsic
+def blend(typing: Any, count: Any, first: Any, rest: Any) -> Any:
+    """The first `count` lanes of one tuple of vectors, and the other lanes of another."""
+
+    def emit(builder: Builder, count: Value, first: list[Value], rest: list[Value]) -> Any:
+        flags = lanes_below(builder, count)
+        return [builder.select(flags, *pair) for pair in zip(first, rest, strict=True)]
+
+    return emitting(first, [types.intp, first, rest], emit)
 
 
 @intrinsic
@@ -118,41 +131,4 @@ def across(typing: Any, vectors: Any) -> Any:
         return builder.extract_element(vector, INT32(0))
 
     result = tuple_of(vectors.dtype.element, len(vectors))
-    return emitted(result, [vectors], lambda builder, each: [add_lanes(builder, v) for v in each])
-
-
-@intrinsic
-def blend(typing: Any, count: Any, first: Any, rest: Any) -> Any:
-    """Of two tuples of vectors, the first `count` lanes of one and the rest of the other."""
-
-    def emit(builder: Builder, count: Value, first: list[Value], rest: list[Value]) -> Any:
-        lanes = lanes_below(builder, count)
-        return [builder.select(lanes, *pair) for pair in zip(first, rest, strict=True)]
-
-    return emitted(first, [types.intp, first, rest], emit)
-
-
-@intrinsic
-def widen(typing: Any, values: Any) -> Any:
-    """A tuple of vectors in float64, the first of them about to have a pivot subtracted.
-
-    That one is multiplied by a 1 that LLVM cannot see through, so that the subtraction becomes a
-    fused multiply-add with the same result. On AMD, conversions and additions share two of the
-    four pipes, and this gives the other two their half of the work.
-    """
-
-    def emit(builder: Builder, values: list[Value]) -> list[Value]:
-        first, *others = (convert(builder, value, FLOAT64) for value in values)
-        if len(others) > 2 and LANES == 8:  # the sums of three inputs leave no register for the 1
-            return [first, *others]
-        ones = splat(builder, call(builder, "llvm.arithmetic.fence.f64", FLOAT64, FLOAT64(1)))
-        return [(Symbol(builder, first) * Symbol(builder, ones)).value, *others]
-
-    return emitted(tuple_of(Vector(types.float64), len(values)), [values], emit)
-
-
-@intrinsic
-def broadcast(typing: Any, numbers: Any) -> Any:
-    """A tuple of numbers, each in every lane of a vector."""
-    result = types.BaseTuple.from_types([Vector(number) for number in numbers])
-    return emitted(result, [numbers], lambda builder, each: [splat(builder, n) for n in each])
+    return emitting(result, [vectors], lambda builder, each: [add_lanes(builder, v) for v in each])

@@ -3,7 +3,7 @@
 from . import fusion, operations, reals, sums, synchronized
 from .activations import ACTIVATIONS
 from .fusion import PLAIN, Fusion, fused
-from .operations import Names, Operation, absent_value, picker
+from .operations import Names, Operation, Role, absent_value, picker
 from .reals import Precision, Real, precision_for
 from .routines import Reals, Routine, Routines, Stage, routines_of
 
@@ -16,6 +16,7 @@ __all__ = [
     "Precision",
     "Real",
     "Reals",
+    "Role",
     "Routine",
     "Routines",
     "Stage",

@@ -1,9 +1,10 @@
-"""The table of operations. The plan and both back ends derive all that they need from a row."""
+"""The table of operations. A call and both back ends derive all that they need from a row."""
 
+import enum
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from . import formulas as f
@@ -21,6 +22,15 @@ class Reduction(NamedTuple):
     # activation's derivative, belongs in the map's formulas: the terms see what those have made.
     terms: Formula
     finds_mean: bool = False  # if not, the solve finds the pivot before any sum is taken
+
+
+class Role(enum.IntEnum):
+    """The kinds of array that an operation takes and gives."""
+
+    FULL_SIZE = 0
+    PER_CHANNEL = 1
+    STATISTIC = 2  # per channel, and float64 whatever the user's types are
+    OTHER = 3  # the mask, and a bundle of statistics
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +71,32 @@ class Operation:
         return tuple(dict.fromkeys("stats" if name in bundle else name for name in names))
 
     @cached_property
-    def pick_arguments(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-        return picker(self.arguments)
+    def roles(self) -> dict[str, Role]:
+        return (
+            dict.fromkeys((*self.inputs, *self.outputs, "out"), Role.FULL_SIZE)
+            | dict.fromkeys((*self.given, *self.updated, *self.results), Role.PER_CHANNEL)
+            | dict.fromkeys(self.stats, Role.STATISTIC)
+            | dict.fromkeys(("mask", "stats"), Role.OTHER)
+        )
+
+    @cached_property
+    def new_results(self) -> tuple[tuple[str, bool], ...]:
+        """The per-channel arrays that a call makes, each with whether it holds statistics."""
+        names = self.carriers(self.results)
+        return tuple((name, self.roles[name] is not Role.PER_CHANNEL) for name in names)
+
+    @cached_property
+    def pick_settings(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        return picker(self.settings)
+
+    @cached_property
+    def traffic(self) -> int:
+        """How many times the loops read or write an array of x's size."""
+        return len(self.inputs) * (2 if self.reduction and self.outputs else 1) + len(self.outputs)
 
     @cached_property
     def limits(self) -> Names:
-        """Further settings, which the plan supplies: what each updated array can hold."""
+        """Further settings, which the call supplies: what each updated array can hold."""
         return tuple(f"largest_{name}" for name in self.updated)
 
 
@@ -75,6 +105,11 @@ def picker(names: tuple[Any, ...]) -> Callable[[Any], tuple[Any, ...]]:
     if len(names) > 1:
         return operator.itemgetter(*names)
     return (lambda named: (named[names[0]],)) if names else lambda _: ()
+
+
+@cache
+def without_results(operation: Operation) -> Operation:
+    return replace(operation, results=())
 
 
 def absent_value(name: str) -> float:

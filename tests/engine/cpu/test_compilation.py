@@ -4,6 +4,7 @@ import itertools
 import platform
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -34,21 +35,20 @@ def compiled_and_result(checkout, code=CALL):
 
 
 def test_kernels_are_compiled_then_cached_until_a_formula_changes(checkout):
-    shared = ["driver._run", "driver._work"]
-    needed = sorted([*shared, "channels.solve", "interleaved.apply", "interleaved.spread"])
-    assert compiled_and_result(checkout) == (sorted([*needed, "ndarrays._fingerprint"]), 3.0)
+    needed = ["channels.solve", "interleaved.apply", "kernel.run"]
+    assert compiled_and_result(checkout) == (needed, 3.0)
     assert compiled_and_result(checkout) == ([], 3.0)
     formulas = checkout / "numbn" / "_engine" / "maths" / "formulas.py"
     formulas.write_bytes(formulas.read_bytes().replace(b"1.0 / sqrt", b"2.0 / sqrt"))
     compiled, result = compiled_and_result(checkout)
-    assert (set(compiled) >= set(needed), result) == (True, 6.0)
+    assert (compiled, result) == (needed, 6.0)
 
-    # Training has the same map, and a gradient through an activation the same driver.
+    # Training has the same map.
     train = (
         "import numbn, numpy as np; print(numbn.batch_norm(np.float32([[0], [2]]), eps=0).max())"
     )
     compiled, result = compiled_and_result(checkout, train)
-    assert (set(compiled) & {*shared, "interleaved.apply"}, result) == (set(), 2.0)
+    assert (set(compiled) & {"kernel.run", "interleaved.apply"}, result) == (set(), 2.0)
 
 
 def test_an_edit_to_a_formula_outside_the_package_takes_effect(tmp_path):
@@ -74,7 +74,7 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
         for path, damage in zip(sorted(tmp_path.rglob(pattern)), damages, strict=False):
             path.write_bytes(damage(path.read_bytes()))
         assert float(run_python(CALL, NUMBA_CACHE_DIR=str(tmp_path))) == 3.0
-    assert len(list(tmp_path.rglob("*.nbc"))) > 3
+    assert len(list(tmp_path.rglob("*.nbc"))) == 3
     assert "saved" not in run_python(CALL, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
 
 
@@ -129,16 +129,13 @@ def test_float16_converts_exactly_on_a_cpu_with_no_instruction_for_it():
 @pytest.mark.parametrize("planar", [True, False])
 def test_the_loops_use_whole_avx_registers(tmp_path, planar):
     code = f"""
-        import numbn, numpy as np
+        import numpy as np
         from numbn._engine.cpu import steps
-        compile = steps.c_function
+        from numbn._engine.maths import operations
 
-        def showing(*arguments):
-            print((kernel := compile(*arguments))._library.get_asm_str())
-            return kernel
-
-        steps.c_function = showing
-        numbn.batch_norm(np.ones((2, 64, {64 if planar else 1}), "f4"))
+        single = np.dtype("f4")
+        found = steps.steps_of(steps.Variant(operations.FORWARD, single, single, (), {planar}))
+        print(found.reduce.library.get_asm_str(), found.apply.library.get_asm_str())
     """
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     lines = run_python(code, NUMBA_CACHE_DIR=str(tmp_path), **target).splitlines()
@@ -146,6 +143,7 @@ def test_the_loops_use_whole_avx_registers(tmp_path, planar):
     for suffix in ("pd", "ps"):  # the sums, and the map
         assert any(line.split()[0].endswith(suffix) and "ymm" in line for line in fused)
     assert not any(line.split()[0].endswith("ss") for line in fused)
+    assert any("vmovntps" in line for line in lines)  # a store past the cache
 
 
 @pytest.mark.skipif(LANES == 8, reason="the other tests have these lanes")
@@ -159,3 +157,41 @@ def test_the_loops_are_right_with_eight_lanes():
             assert_fused_right(Cpu(), case, "relu", modes=["train"])
     """
     run_python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+
+
+def test_bounds_are_checked_on_request():
+    """The kernel is told of a row more than the arrays have."""
+    code = """
+        import numpy as np, pytest
+        from numbn._engine import cpu
+        from numbn._engine.maths import operations
+
+        x, each = np.ones((9, 20), "f4"), np.ones(20, "f4")
+        arrays = {"x": x, "y": x.copy(), "mean": each, "var": each}
+        cpu.launch(operations.FIXED_FORWARD, x.dtype, x.dtype, (9, 20, 1), arrays, (0.0,))
+        with pytest.raises(IndexError):
+            cpu.launch(operations.FIXED_FORWARD, x.dtype, x.dtype, (10, 20, 1), arrays, (0.0,))
+    """
+    run_python(code, NUMBA_BOUNDSCHECK="1")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_call_that_must_compile_says_so_once_on_a_terminal(tmp_path):
+    def said(terminal):
+        code = f"""
+            import os, pty, sys, numbn, numpy as np
+            ours, theirs = {"pty.openpty()" if terminal else "os.pipe()"}
+            sys.stderr = open(theirs, "w")
+            x = np.ones((1, 1), "{"f4" if terminal else "f8"}")
+            numbn.fixed_batch_norm(x, None, None, [0.0], [1.0])
+            print("end", file=sys.stderr, flush=True)
+            while not (line := os.read(ours, 999).decode()).strip().endswith("end"):
+                print(line, end="")
+            print(line)
+        """
+        return run_python(code, NUMBA_CACHE_DIR=str(tmp_path)).strip().splitlines()[:-1]
+
+    (line,) = said(terminal=True)
+    assert "compiling" in line
+    assert not said(terminal=True)
+    assert not said(terminal=False)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbn
-from numbn._engine.cpu import caches, tiling
+from numbn._engine.cpu import caches, threads
 
 from ...devices import Cpu
 from ...reference import Reference
@@ -19,8 +19,8 @@ INTERLEAVED = [(37, 64), (1001, 3), (50, 67), (40, 6, 4), (150_001, 5), (300, 20
 def test_the_same_bits_as_through_the_cache(monkeypatch, rng, shapes, dtype):
     cases = [random_case(rng, shape, dtype=dtype) for shape in shapes]
     expected = [run_all(Cpu(), case) for case in cases]
-    monkeypatch.setattr("numbn._engine.plan._plans", {})
-    monkeypatch.setattr("numbn._engine.cpu.caches.L3", 0)
+    monkeypatch.setattr(threads, "GRAIN", 1)  # so that no call is too small to ask the caches
+    monkeypatch.setattr(caches, "for_a_call", lambda threads: 0)
     monkeypatch.setattr("numbn._engine.arrays.numpy._ALIGNED_FROM", 0)
     for case, usual in zip(cases, expected, strict=True):
         for name, streamed in run_all(Cpu(), case).items():
@@ -28,22 +28,12 @@ def test_the_same_bits_as_through_the_cache(monkeypatch, rng, shapes, dtype):
 
 
 @pytest.mark.parametrize("shape", [(32, 300, 49), (8, 24, 3136), (16, 20_000), (64, 900, 4)])
-def test_the_size_of_the_cache_changes_the_groups_and_no_bits(monkeypatch, rng, shape):
-    case, found, choose, groups = random_case(rng, shape), [], tiling.choose, {}
-
-    def noting(*arguments):
-        tiles = choose(*arguments)
-        groups[nbytes] = groups.get(nbytes, 0) + tiles.groups
-        return tiles
-
-    monkeypatch.setattr(tiling, "choose", noting)
-    for nbytes in (250_000, 1 << 30):
-        monkeypatch.setattr("numbn._engine.plan._plans", {})
+def test_the_size_of_the_cache_changes_no_bits(monkeypatch, rng, shape):
+    case, found = random_case(rng, shape), []
+    for nbytes in (50_000, 250_000, 1 << 30):
         monkeypatch.setattr(caches, "for_a_group", lambda nbytes=nbytes: nbytes)
-        monkeypatch.setattr(caches, "HAS_FAR_L3", True)
         found.append({name: each.tobytes() for name, each in run_all(Cpu(), case).items()})
-    assert found[0] == found[1]
-    assert groups[250_000] > groups[1 << 30]
+    assert found[0] == found[1] == found[2]
 
 
 @pytest.mark.parametrize("shape", [(16, 77, 3025), (30_000, 128)])

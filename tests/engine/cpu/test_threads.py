@@ -2,7 +2,6 @@
 
 import importlib.metadata
 
-import numba
 import pytest
 
 from ...processes import run_python
@@ -49,7 +48,7 @@ def environment_for(layer):
 def test_python_threads_and_forked_children(layer):
     code = """
         case = random_case(rng, (16, 20, 4000))
-        with ThreadPoolExecutor(8) as threads:  # these also race to plan, and to start the pool
+        with ThreadPoolExecutor(8) as threads:  # these also race to compile, and to start the pool
             (expected,) = set(threads.map(digest, [case] * 24))
         assert digest(case) == expected
         print(numba.threading_layer())
@@ -85,34 +84,3 @@ def test_nothing_is_started_or_imported_before_it_is_needed():
         with pytest.raises(ValueError, match="not initialized"):
             sys.modules["numba"].threading_layer()
     """)
-
-
-@pytest.mark.parametrize(
-    "doubt",
-    [
-        "threads._KNOWN_NUMBAS = set()",
-        "threads.address_of_symbol = lambda name: None",
-        # A function of the same name that does something else
-        "find = threads.address_of_symbol; threads.address_of_symbol = "
-        "lambda name: find(name.replace('numba_parallel_for', 'get_num_threads'))",
-    ],
-    ids=["unknown version", "missing", "changed"],
-)
-def test_where_the_pool_cannot_be_trusted_a_prange_serves(doubt):
-    code = f"""
-        from numbn._engine.cpu import threads
-        {doubt}
-        case = random_case(rng, (32, 50, 197))
-        shared = digest(case)
-        assert threads.pool().parallel_for == threads.pool()._kernel.address
-        numba.set_num_threads(1)
-        assert digest(case) == shared
-    """
-    run_python(PRELUDE + code, NUMBA_NUM_THREADS="2")
-
-
-def test_the_pool_of_a_known_numba_is_called_directly():
-    from numbn._engine.cpu import threads
-
-    is_known = numba.version_info.short in threads._KNOWN_NUMBAS
-    assert hasattr(threads.Pool(), "_kernel") != is_known

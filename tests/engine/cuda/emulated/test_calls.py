@@ -93,7 +93,7 @@ def test_so_does_one_on_numbas_arrays_that_is_given_its_output():
     assert set(names) == {"cuCtxGetCurrent", "cuLaunchKernel"}
 
 
-def test_a_layers_step_copies_nothing_and_waits_for_nothing():
+def test_a_layers_step_stays_on_the_device_and_waits_for_nothing():
     layer, x = numbn.BatchNorm(8, device="cuda"), pooled.empty(SHAPE, "f4")
     for _ in range(3):
         with stand_in.calls() as names:

@@ -1,33 +1,13 @@
-"""An input that does not lie as the work needs is read where it is, or copied on all threads."""
+"""An input whose rows lie apart is read where it is."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import numbn
 from numbn._engine.arrays import NUMPY
-from numbn._engine.cpu import rearrange, threads
 
 from ...reference import Reference
 from ..support import assert_close, in_order
-from ..test_operations import scattered
-
-
-def test_any_strides(monkeypatch):
-    monkeypatch.setattr(threads, "GRAIN", 1)
-    monkeypatch.setattr(threads.pool(), "grain", 1)
-
-    @settings(max_examples=200)
-    @given(st.lists(st.sampled_from([1, 2, 3, 33, 70]), min_size=1, max_size=3), st.data())
-    def check(shape, data):
-        dtype = data.draw(st.sampled_from(["f2", "f4", "f8"]))
-        values = np.random.default_rng(0).random(shape).astype(dtype)
-        target = scattered(data, np.zeros_like(values))
-        rearrange(target, scattered(data, values))
-        np.testing.assert_array_equal(target, values)
-
-    check()
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["planar", "last"])

@@ -1,74 +1,17 @@
-"""How each float type lies in memory, and how a vector of it becomes one to compute with.
+"""Converting vectors of the 16-bit float types to float32 and back, in registers.
 
-Numba has no half types on the CPU, so these are read as 16-bit integers and converted in registers.
+Numba has neither type on the CPU. So the kernels see an array of float16 as one of uint16, and an
+array of bfloat16 as one of int16.
 """
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 from numba import types
 
-from ..symbols import FLOAT32, FLOAT64, Builder, Value, call, convert
-from .native import INT32, WORD, pointer
-from .vectors import LANES, cpu_has, lanes_below, lanes_of
+from ..symbols import FLOAT32, Builder, Value
+from .vectors import INT32, LANES, cpu_has, lanes_of
 
-_INT16 = ir.IntType(16)
-_HALVES, _SHORTS = lanes_of(ir.HalfType()), lanes_of(_INT16)
+_HALVES, _SHORTS = lanes_of(ir.HalfType()), lanes_of(ir.IntType(16))
 _FLOATS, _WORDS = lanes_of(FLOAT32), lanes_of(INT32)
-
-
-class Element(NamedTuple):
-    size: int  # bytes
-    stored: Any
-    working: Any
-    decode: Callable[[Builder, Value], Value] = lambda builder, vector: vector
-    encode: Callable[[Builder, Value], Value] = lambda builder, vector: vector
-
-    @property
-    def number(self) -> Any:
-        """Numba's name for the working type."""
-        return types.float64 if self.working == FLOAT64 else types.float32
-
-    def read(self, builder: Builder, address: Value, index: Value, count: Value = None) -> Value:
-        """A vector in working precision. With a `count`, only that many lanes are read."""
-        vector = lanes_of(self.stored)
-        at = pointer(builder, address, self.stored, index, vector)
-        if count is None:
-            return self.decode(builder, builder.load(at, align=1))
-        arguments = at, INT32(1), lanes_below(builder, count), vector(None)
-        return self.decode(builder, call(builder, self._masked("load"), vector, *arguments))
-
-    def write(
-        self, builder: Builder, address: Value, index: Value, value: Value, count: Value = None
-    ) -> Value:
-        value = self.encode(builder, convert(builder, value, self.working))
-        at = pointer(builder, address, self.stored, index, value.type)
-        if count is None:
-            return builder.store(value, at, align=1)
-        arguments = value, at, INT32(1), lanes_below(builder, count)
-        return call(builder, self._masked("store"), ir.VoidType(), *arguments)
-
-    def _masked(self, verb: str) -> str:
-        return f"llvm.masked.{verb}.v{LANES}{self.stored.intrinsic_name}.p0"
-
-
-def whole_or_part(builder: Builder, count: Value, emit: Callable[[Value], Any]) -> list[Value]:
-    """`emit(None)` where a whole vector is left, else `emit(count)`: masks can be slow."""
-    if count is None:
-        return emit(None)
-    outcomes = []
-    whole = builder.icmp_signed(">=", count, WORD(LANES))
-    with builder.if_else(whole, likely=True) as branches:
-        for branch, lanes in zip(branches, (None, count), strict=True):
-            with branch:
-                outcomes.append([(value, builder.block) for value in emit(lanes) or ()])
-    joined = []
-    for sources in zip(*outcomes, strict=True):
-        joined.append(builder.phi(sources[0][0].type))
-        for source in sources:
-            joined[-1].add_incoming(*source)
-    return joined
 
 
 def _words(value: int) -> Value:
@@ -139,9 +82,6 @@ def _encode_float16(builder: Builder, floats: Value) -> Value:
     return builder.trunc(builder.or_(result, sign), _SHORTS)
 
 
-ELEMENTS = {
-    "float32": Element(4, FLOAT32, FLOAT32),
-    "float64": Element(8, FLOAT64, FLOAT64),
-    "float16": Element(2, _INT16, FLOAT32, _decode_float16, _encode_float16),
-    "bfloat16": Element(2, _INT16, FLOAT32, _decode_bfloat16, _encode_bfloat16),
-}
+STORED_AS = {"float16": types.uint16, "bfloat16": types.int16}
+DECODERS = {types.uint16: _decode_float16, types.int16: _decode_bfloat16}
+ENCODERS = {types.uint16: _encode_float16, types.int16: _encode_bfloat16}

@@ -1,0 +1,136 @@
+"""Cutting an (outer, channels, inner) array into tiles: a group of channels by a chunk of values.
+
+Each channel is summed chunk by chunk, so the chunks decide its bits, and they come from the shape
+alone. The groups change no bits, and are fitted to the threads and the caches.
+"""
+
+from typing import NamedTuple
+
+from numba.extending import register_jitable
+
+from .compiling import njit
+from .vectors import LANES
+
+# The loops take this many rows together, from far apart. The prefetcher follows each as a stream of
+# its own, and several streams get up to twice one's bandwidth from memory.
+DEPTH = 4
+
+# Sizes, in elements.
+_LINE = 16  # a cache line of float32
+_PLANAR_FROM = 32  # the `inner` from which a channel's own values fill vectors well
+_NARROW = 64  # an interleaved row below this is not worth a loop of its own
+_RUN = 8192  # a tile's row: the prefetcher is slow to pick up a new one, and overshoots its end
+_SHORTEST_RUN = 512  # the least that it may be cut to, so that a group fits in the cache
+_CHUNK = 1 << 16  # a tile, to outweigh its setting up
+_VALUES = 512  # one channel's part of a tile, to outweigh its partial sums
+_MOST_CHUNKS = 256
+
+
+class Tiles(NamedTuple):
+    outer: int
+    channels: int
+    inner: int
+    group_size: int
+    groups: int
+    bands: int  # how many parts `outer` is cut into
+    pieces: int  # how many parts `inner` is cut into. A chunk is a piece of a band
+    repeats: int  # how many narrow interleaved rows are read as one
+    channel_room: int  # the length of a table with an entry for each channel of a group
+    column_room: int  # and of one with an entry for each column
+
+
+class Tile(NamedTuple):
+    first: int  # channel
+    channels: int
+    top: int  # the range of `outer`
+    bottom: int
+    left: int  # the range of `inner`
+    right: int
+    inner: int
+    repeats: int
+
+
+@register_jitable
+def is_planar(outer: int, inner: int) -> bool:
+    """Interleaved loops set up each column, which takes a deep batch to pay for."""
+    return inner >= _PLANAR_FROM or inner >= max(LANES, outer)
+
+
+@njit
+def _parts_of(total: int, size: int) -> int:
+    return (total + size - 1) // size
+
+
+@njit
+def _lowest_bit(number: int) -> int:
+    return number & -number
+
+
+@njit
+def cut(shape: tuple[int, int, int], has_gaps: bool, threads: int, cached: int) -> Tiles:
+    """The tiles for some threads, each of which can keep `cached` elements in its cache."""
+    outer, channels, inner = shape
+    if inner == 0:
+        outer, inner = 0, 1
+    planar, row, values = is_planar(outer, inner), channels * inner, outer * inner
+    group_size = min(max(_RUN // inner, 1), channels)
+
+    # Two shallow chunks still beat two groups, whose threads would take turns along each row.
+    deep_enough = max(values // _VALUES, min(4 * values // _VALUES, 2))
+    most, chunks = min(deep_enough, values * group_size // _CHUNK, _MOST_CHUNKS), 1
+    while 2 * chunks <= most:  # most thread counts divide a power of two
+        chunks *= 2
+    bands = min(chunks, max(outer // DEPTH, 1))
+    pieces = max(min(chunks // bands, inner // _RUN), 1)
+
+    repeats = 1
+    if not planar and not has_gaps:
+        whole_lines = _LINE // _lowest_bit(row | _LINE)
+        if row < _NARROW or (row < _SHORTEST_RUN and outer >= 64 * whole_lines * bands):
+            repeats = _parts_of(_NARROW, row * whole_lines) * whole_lines
+
+    # With a smaller group, the map finds in the cache what the sums have just read.
+    fitting, shortest = cached // max(values, 1), _parts_of(_SHORTEST_RUN, inner)
+    if planar and 2 * fitting + 1 >= shortest:
+        group_size = min(max(fitting, shortest), group_size)
+    groups = _parts_of(channels, group_size)
+    if repeats == 1 and (planar or bands < threads):
+        most = channels if planar else max(row // (2 * _NARROW), groups)
+        groups = min(_parts_of(groups, threads) * threads, most)
+    group_size = _parts_of(channels, groups)
+    if not planar:  # whole cache lines, so that only the end of a row has part of a vector
+        step = _LINE // _lowest_bit(inner | _LINE)
+        group_size = min(_parts_of(group_size, step) * step, channels)
+
+    # A table has a line to spare, for vectors that pass its end.
+    padded = (_parts_of(group_size, _LINE) + 1) * _LINE
+    columns = padded if planar else (_parts_of(group_size * inner * repeats, _LINE) + 1) * _LINE
+    groups = _parts_of(channels, group_size)
+    return Tiles(
+        outer, channels, inner, group_size, groups, bands, pieces, repeats, padded, columns
+    )
+
+
+@njit
+def _start(part: int, parts: int, total: int, step: int) -> int:
+    """Where one of several even parts starts, at a multiple of `step`."""
+    return total if part == parts else total * part // parts // step * step
+
+
+@njit
+def tile_at(tiles: Tiles, group: int, chunk: int) -> Tile:
+    outer, channels, inner, group_size, _, bands, pieces, repeats, _, _ = tiles
+    first, band, piece = group * group_size, chunk // pieces, chunk % pieces
+    top, bottom = _start(band, bands, outer, repeats), _start(band + 1, bands, outer, repeats)
+    left, right = _start(piece, pieces, inner, _LINE), _start(piece + 1, pieces, inner, _LINE)
+    return Tile(first, min(group_size, channels - first), top, bottom, left, right, inner, repeats)
+
+
+@njit
+def spacing(rows: int) -> int:
+    """How far apart the rows lie that a loop takes together, so that it needs at most DEPTH.
+
+    That is odd where it can be, since streams a power of two apart compete for the cache's sets.
+    """
+    apart = _parts_of(rows, DEPTH)
+    return apart | 1 if apart > 16 else apart
