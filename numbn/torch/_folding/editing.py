@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from torch import fx, nn
 
 from ..._folding.algebra import Array
@@ -164,41 +165,42 @@ class Editor:
         self, edit: Edit, report: Report, scalings: dict[str, Scaling]
     ) -> dict[str, Array | None]:
         """Find what each removed norm must add in a model whose layers have gained no bias."""
-        program = self.program
+        program, into = self.program, {entry.norm: entry.into for entry in report.folded}
         gained = {
             path: arrays["bias"]
             for path, arrays in edit.arrays.items()
             if "bias" in arrays and program.modules[path].bias is None
         }
-        owners = {call: path for path, calls in program.layers.items() for call in calls}
-        # The layer whose output each norm gets, if it is always the same one.
-        direct = {}
-        for norm in edit.removed:
-            first, *others = (owners.get(call.args[0]) for call in program.norms[norm])  # type: ignore[arg-type]
-            if all(other == first for other in others):
-                direct[norm] = first
-        into = {entry.norm: entry.into for entry in report.folded}
-        carried = {direct[norm] for norm in direct if into[norm] == (direct[norm],)}
-        takers = Counter(layer for layers in into.values() for layer in layers)
-
+        # A norm that gets the outputs of its layers as they are, side by side, adds their biases.
         shifts: dict[str, Array | None] = {}
+        owners = {call: path for path, calls in program.layers.items() for call in calls}
         for norm in edit.removed:
-            layers, own = into[norm], scalings[norm].map
-            shifts[norm] = np.zeros(own.shift.shape)
-            if any(hasattr(program.modules[path], GAINED) for path in layers):
-                shifts[norm] = None  # an earlier fold has left its own shift for that bias
-            elif layers == (direct.get(norm),):
-                shifts[norm] = gained.get(layers[0], shifts[norm])
-            elif lacking := [path for path in layers if path in gained and path not in carried]:
-                is_once = len(program.norms[norm]) == len(program.layers[lacking[0]])
-                is_sole = is_once and len(layers) == 1 and takers[lacking[0]] == 1
-                if is_sole and self.follows(norm, layers[0]):
-                    shifts[norm] = (
-                        gained[layers[0]] if gained[layers[0]].size == own.shift.size else None
-                    )
-                else:
-                    shifts[norm] = own.shift / own.scale if is_sole and own.scale.all() else None
-        return shifts
+            first, *others = ([*map(owners.get, _joined(call))] for call in program.norms[norm])
+            if set(first) == set(into[norm]) and all(other == first for other in others):
+                biases = [gained.get(p, np.zeros(self.layers[p].outputs)) for p in first if p]
+                if sum(map(len, biases)) == scalings[norm].map.shift.size:
+                    shifts[norm] = np.concatenate([bias.astype(np.float64) for bias in biases])
+
+        # Any other bias needs a norm that is alone with its layer.
+        left = gained.keys() - {layer for norm in shifts for layer in into[norm]}
+        takers = Counter(layer for layers in into.values() for layer in layers)
+        for norm in edit.removed.keys() - shifts.keys():
+            (layer, *more), own = into[norm], scalings[norm].map
+            if left.isdisjoint(into[norm]):
+                shifts[norm] = np.zeros(own.shift.shape)
+            elif (
+                more or takers[layer] > 1 or len(program.norms[norm]) != len(program.layers[layer])
+            ):
+                shifts[norm] = None
+            elif self.follows(norm, layer):
+                shifts[norm] = gained[layer] if gained[layer].size == own.shift.size else None
+            else:
+                is_own = own.scale.all() and not takers[norm]  # no other norm has merged into it
+                shifts[norm] = own.shift / own.scale if is_own else None
+
+        # An earlier fold has left its own shift for the bias that it gave.
+        again = [n for n in shifts if any(hasattr(program.modules[p], GAINED) for p in into[n])]
+        return shifts | dict.fromkeys(again)
 
     def _by_module(self, report: Report) -> Report:
         """List each norm once, however often it is called."""
@@ -216,6 +218,12 @@ class Editor:
             tuple(Folded(norm, tuple(layers)) for norm, layers in into.items()),
             tuple(Kept(norm, reason) for norm, reason in kept.items()),
         )
+
+
+def _joined(norm: fx.Node) -> tuple[Any, ...]:
+    """Return the input of a norm's call, or the parts of it if it is a concatenation."""
+    x: Any = norm.args[0]
+    return x.args[0] if x.target in (torch.cat, torch.concat) and x.args else (x,)
 
 
 def _why_not_called(obstacle: str | None, norm: nn.Module, is_read: bool) -> str:

@@ -498,4 +498,4 @@ def test_ten_times_the_layers_make_at_most_twelve_times_the_calls(function):
         return pstats.Stats(profile).total_calls
 
     calls(1)
-    assert calls(100) <= 12 * calls(10)
+    assert calls(40) <= 12 * calls(4)

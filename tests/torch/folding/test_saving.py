@@ -69,6 +69,7 @@ def test_a_lenient_load_is_right_and_a_strict_one_fails(name, route, tmp_path):
     [
         ("in place", Net(lambda m, x: m.bn(m.a(x) + m.b(x)), a=bare(), b=bare(), bn=norm())),
         ("in place", Net(lambda m, x: m.bn(m.bn(m.a(x))), a=bare(), bn=norm())),
+        ("in place", nn.Sequential(norm(), nn.AvgPool2d(2), norm(), bare())),
         ("file without norms", nn.Sequential(norm(), bare())),
     ],
 )
@@ -78,6 +79,15 @@ def test_a_fold_that_no_neutral_norm_can_stand_for_is_refused_by_any_load(route,
     assert_close(folded(X), model(X))
     with pytest.raises(RuntimeError, match="size mismatch"):
         copy.deepcopy(model).load_state_dict(folded.state_dict(), strict=False)
+
+
+def test_a_norm_after_a_concatenation_keeps_the_bias_of_each_part():
+    parts = {"a": bare(), "b": conv(), "c": bare(), "bn": nn.BatchNorm2d(12)}
+    model = randomized(Net(lambda m, x: m.bn(torch.cat([m.a(x), m.b(x), m.c(x)], 1)), **parts))
+    folded, stock = by_route("in place", model, None), copy.deepcopy(model)
+    assert not norms_of(folded)
+    stock.load_state_dict(folded.state_dict(), strict=False)
+    assert_close(stock(X), model(X))
 
 
 def test_a_model_that_was_folded_alike_loads_the_state_strictly():
