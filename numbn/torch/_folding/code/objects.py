@@ -38,6 +38,8 @@ Kwargs = dict[str, Any]
 
 # Their functions know no model's layers. They may call a module, but do not reach inside it.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
+# Its functions sort out a model's options and outputs, and call none of its modules.
+_BOOKKEEPING = "transformers.utils."
 # These compute a number or a text, and call nothing that they are given.
 _PURE = (
     *(abs, all, any, ascii, bool, callable, divmod, float, format, int, max, min, print, range),
@@ -223,9 +225,10 @@ class Reader(Values):
             node = self.node(op, callee, args, kwargs, name)
         # A class only keeps what it is given. A function may apply that to the tensors it gets.
         is_keeper = isinstance(callee, type) and callee not in (map, filter, itertools.starmap)
-        applies = self._nodes_in(given) and not is_keeper
+        origin = str(getattr(callee, "__module__", ""))
+        applies = self._nodes_in(given) and not is_keeper and not origin.startswith(_BOOKKEEPING)
         results = self.call_given(given, only=object if applies else Function)
-        package = str(getattr(callee, "__module__", "")).partition(".")[0]
+        package = origin.partition(".")[0]
         if package == "torch" and not isinstance(callee, type) and self._nodes_in(given):
             return self.holding(node, results)  # it computes tensors
         for each in given if op == "call_function" and not isinstance(callee, type) else ():
@@ -451,7 +454,7 @@ def is_library(callee: Any) -> bool:
         module = function.__globals__.get("__name__", "")
     else:
         module = callee.__module__ if isinstance(callee, type) else "builtins"
-    return module.partition(".")[0] in _LIBRARIES or module.startswith("transformers.utils.")
+    return module.partition(".")[0] in _LIBRARIES or module.startswith(_BOOKKEEPING)
 
 
 def _unwrapped(function: Any) -> Any:
