@@ -58,9 +58,12 @@ def main() -> None:
         sys.path.insert(0, str(source.resolve()))
     emulated_gpu.install(90)
 
+    from numba import cuda
+
     import numbn._engine
     from tests.emulated_gpu.torch import tensors_on_the_gpu
 
+    cuda.current_context()  # PyTorch keeps one current
     steps = _steps()
     if support := sys.modules.get("numbn._engine.gpu_support"):
         support.SMALLEST_WORTHWHILE = 0
