@@ -28,6 +28,8 @@ context = _Context()
 def _checksum(tensor: Tensor) -> int:
     """Return a number that depends on every byte of the tensor's storage, and on their order."""
     words = tensor.new_empty(0, dtype=torch.int16).set_(tensor.untyped_storage())
+    if words.is_cpu:
+        return _passes.checksum(words)
     mixed = words.cumsum(0).mul_(0x2545F4914F6CDD1D)
     return int(mixed.bitwise_xor_(mixed >> 29).sum())
 
@@ -117,7 +119,7 @@ def recompute() -> Iterator[None]:
 
     The gradients keep their bits, and the running statistics move once. An output is still held if
     it has a residual, or has been changed in any way. If a norm's input is changed before the
-    backward pass, that raises an error.
+    backward pass, that raises an error. On a GPU, each of these checks waits for the device.
 
     These are saved-tensor hooks, so they replace any around them, and `torch.func.grad` refuses
     to run inside.
