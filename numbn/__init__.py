@@ -1,8 +1,8 @@
 """Batch normalization in Numba, and exact folding of it into weights.
 
 The functions and the layer take NumPy arrays, PyTorch tensors and GPU arrays, and return the same
-kind. Autograd does not see them, and `@njit` code cannot call them. Every name is imported on first
-use, so a program that only folds never imports Numba.
+kind. Autograd does not see them. `@njit` code can call the functions. Every name is imported on
+first use, so a program that only folds never imports Numba.
 
 Rules for every call
 --------------------
@@ -59,9 +59,22 @@ aborts if your own parallel code runs in another thread at the same time.
 A process forked from one that had used these threads, or had loaded GNU OpenMP, computes on one
 thread, since threads do not survive a fork. Spawned processes use them all.
 
-A call compiles the loops that it lacks, and later processes find them in Numba's cache. A damaged
-file there is compiled again. Where no folder is writable, each process compiles; `NUMBA_CACHE_DIR`
-names another folder. `NUMBA_DISABLE_JIT=1` is refused, since the loops cannot run as Python.
+A call compiles the loops that it lacks, and says so if standard error is a terminal. Later processes
+find them in Numba's cache, and a damaged file there is compiled again. Where no folder is writable,
+each process compiles; `NUMBA_CACHE_DIR` names another folder. `NUMBA_DISABLE_JIT=1` is refused,
+since the loops cannot run as Python.
+
+In `@njit` code
+---------------
+The functions take the same arguments there, and give the same bits, also with `cache=True` and
+inside a `prange`. `Stats` and `Moments` pass in and out. The differences are these:
+
+- Arrays are float32 or float64. An activation's name must be a constant, and `ghost` is refused.
+- A wrong type is a `TypingError`, and a wrong shape a `ValueError` that names the argument.
+- One value per channel gives no warning.
+- A result is typed as C-contiguous if x is. An array that is not dense in x's order is copied.
+- On the workqueue layer, calls use one thread.
+- A function that Numba has cached holds the kernels of the numbn that it was compiled with.
 
 On a GPU
 --------

@@ -38,6 +38,8 @@ def batch_norm(
     residual: Array | None = None,
     mask: Array | None = None,
     out: Array | None = None,
+    renorm: tuple[float, float] | None = None,
+    ghost: int | None = None,
     **refused: Never,
 ) -> Array:
     """Normalize each channel of x by its own mean and variance, then scale and shift it.
@@ -63,6 +65,13 @@ def batch_norm(
             gradients are 0, whatever x holds. Its shape is x's without the channel axes, or x's
             with 1 on those and on any others that it broadcasts over.
         out: Where to put the result. It may be x.
+        renorm: `(r_max, d_max)` for batch renormalization, which needs the running statistics. With
+            σ = √(running_var + eps) before this batch, the normalized values are multiplied by
+            √(var + eps) / σ, clipped to [1 / r_max, r_max], and (mean − running_mean) / σ is added,
+            clipped to ±d_max. No gradient passes through those two. `(1, 0)` is the plain norm.
+        ghost: Each run of this many samples, along axis 0, is normalized by its own statistics. The
+            last run may be shorter, and if it has one value a channel it joins the one before. The
+            running statistics move once, by those of the whole batch.
 
     >>> import numpy as np
     >>> batch_norm(np.array([[1.0, 10.0], [3.0, 50.0]]), eps=0)
@@ -78,6 +87,7 @@ def batch_norm(
     named = {
         "x": x, "gamma": gamma, "beta": beta, "residual": residual, "mask": mask, "out": out,
         "running_mean": running_mean, "running_var": running_var, "eps": eps, "decay": decay,
+        "renorm": renorm, "ghost": ghost,
     }  # fmt: skip
     return normalize(named, channel_axis, activation, keep_stats=False)[0]
 
@@ -96,17 +106,21 @@ def batch_norm_forward(
     residual: Array | None = None,
     mask: Array | None = None,
     out: Array | None = None,
+    renorm: tuple[float, float] | None = None,
+    ghost: int | None = None,
     **refused: Never,
 ) -> tuple[Array, Stats]:
     """`batch_norm`, which also returns the statistics that the gradients need.
 
-    Those remember the activation, beta and a copy of the mask, but not the residual.
+    Those remember the activation, beta and a copy of the mask, but not the residual. With `ghost`,
+    their arrays have a row for each run.
     """
     if refused:
         checks.refuse_keywords("batch_norm_forward", refused)
     named = {
         "x": x, "gamma": gamma, "beta": beta, "residual": residual, "mask": mask, "out": out,
         "running_mean": running_mean, "running_var": running_var, "eps": eps, "decay": decay,
+        "renorm": renorm, "ghost": ghost,
     }  # fmt: skip
     return normalize(named, channel_axis, activation)[:2]
 
@@ -133,14 +147,18 @@ def normalize(
         raise ValueError("running_mean and running_var go together: pass both, or neither")
     added, axes = _fusion_of(named, activation), checks.channel_axis(channel_axis)
     named["decay"], named["ddof"] = checks.decay(named["decay"]), float(unbiased)
+    if named["renorm"] is not None or named["ghost"] is not None:
+        added = passes.with_family(added, named)
     row = fused(operation, added)
-    row = row if keep_stats else operations.without_results(row)
+    row = row if keep_stats or added.has_ghosts else operations.without_results(row)
     found, view = engine.run_and_view(row, named, axes)
+    if added.has_ghosts:
+        passes.pool(operation, added, named, found)
 
     count = view.count
     if added.has_mask and placement.is_on_host(found["mask"]):  # or counting would have to wait
         count = int(np.count_nonzero(found["mask"]))
-    if count == 1:
+    if count == 1 or (view.ghosts[0] > 1 and view.ghosts[1] * view.sizes[2] == 1):
         message = "x has one value per channel, so the result is beta whatever x holds"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     y, out = found.pop("y"), named["out"]
@@ -193,6 +211,8 @@ def batch_norm_backward(
     named = {"x": x, "gy": gy, "gamma": gamma, "residual": residual, "out": out}
     added = _add_stats(named, stats)
     found = engine.run(fused(operations.BACKWARD, added), named, stats.channel_axis)
+    if added.has_ghosts:
+        passes.add_up(found, "ggamma", "gbeta")
     gradients = Gradients(found["gx"] if out is None else out, found["ggamma"], found["gbeta"])
     if added.has_residual:
         gradients.residual = found["gresidual"]

@@ -1,6 +1,7 @@
 """The layer: parameters, running statistics, and what the last call left for its gradients."""
 
 import functools
+import math
 import os
 import threading
 from collections.abc import Mapping
@@ -49,6 +50,12 @@ class BatchNorm:
         scale: Whether there is a `gamma`.
         shift: Whether there is a `beta`.
         activation: What follows the norm, as in `batch_norm`.
+        renorm: `(r_max, d_max)` for batch renormalization, as in `batch_norm`. A schedule may set
+            the attribute at any step.
+        ghost: The size of the ghost batches, as in `batch_norm`.
+        allow_single: Whether a training batch with one value per channel is normalized by the
+            running statistics, which it leaves alone. With a mask on a GPU, counting the values
+            waits for the device.
         dtype: The type of `gamma` and `beta`. The running statistics are at least float32.
         device: Where the arrays are kept: "cpu", "cuda" or one such as "cuda:1".
 
@@ -58,7 +65,8 @@ class BatchNorm:
             the batches in which it was finite.
         batches: How many batches those have seen.
         training: The mode.
-        shape, channel_axis, eps, decay, unbiased, activation: The arguments; `shape` as a tuple.
+        shape, channel_axis, eps, decay, unbiased, activation, renorm, ghost, allow_single: The
+            arguments; `shape` as a tuple.
 
     The layer has gradients for its last call only. On the CPU it keeps that call's full-size arrays
     themselves, and raises a `RuntimeError` if they have changed by then. On a GPU it keeps copies.
@@ -90,6 +98,9 @@ class BatchNorm:
         activation: Activation = None,
         dtype: DTypeLike = np.float32,
         device: str = "cpu",
+        renorm: tuple[float, float] | None = None,
+        ghost: int | None = None,
+        allow_single: bool = False,
         **refused: Never,
     ) -> None:
         if refused:
@@ -108,6 +119,8 @@ class BatchNorm:
         self.decay = None if decay is None else checks.decay(decay)
         self.unbiased = bool(unbiased)
         self.activation = checks.activation_as_given(*checks.activation(activation))
+        self.renorm, self.ghost = checks.renorm(renorm), checks.ghost(ghost)
+        self.allow_single = bool(allow_single)
         self.training = True
         self.batches = 0  # how many the running statistics have seen
         self._dtype, self._device = dtype, device
@@ -126,7 +139,7 @@ class BatchNorm:
         self, x: Array, *, residual: Array | None = None, mask: Array | None = None
     ) -> Array:
         """Normalize x, with a `residual` and a `mask` as in `batch_norm`."""
-        if not self.training:
+        if not self.training or (self.allow_single and self._is_single(x, mask)):
             arrays = {
                 "beta": self.beta,
                 "mean": self.running_mean,
@@ -151,6 +164,12 @@ class BatchNorm:
             self._counted = None if counts is None else (self.batches, counts)
         self._remember(x, residual, stats, {})
         return y
+
+    def _is_single(self, x: Array, mask: Array | None) -> bool:
+        if mask is None:
+            return math.prod(np.shape(x)) == math.prod(self.shape)
+        axes = range(1, 1 + len(self.shape)) if self.channel_axis is None else self.channel_axis
+        return _functional.moments(x, channel_axis=axes, mask=mask).count == 1
 
     def _remember(
         self, x: Array, residual: Array | None, stats: Stats | None, fixed: dict[str, Any]
@@ -312,6 +331,9 @@ class BatchNorm:
             "scale": self.gamma is not None,
             "shift": self.beta is not None,
             "activation": self.activation,
+            "renorm": self.renorm,
+            "ghost": self.ghost,
+            "allow_single": self.allow_single,
             "dtype": self._dtype,
             "device": self._device,
         }

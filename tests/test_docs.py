@@ -71,6 +71,12 @@ def test_a_network_trains_inside_compiled_code():
     assert float(run_example("njit_network").split()[-1].removesuffix("%")) > 95
 
 
+def test_renormalization_learns_from_batches_that_a_plain_norm_cannot():
+    plain, renormalized = map(float, re.findall(r"([\d.]+)%", run_example("renormalization")))
+    assert plain < 80
+    assert renormalized > 95
+
+
 def test_a_mask_finds_the_true_statistics_of_padded_sequences_and_they_are_learned_better():
     found = re.findall(
         r"found mean (\S+) and variance (\S+)\. Accuracy: (\d+)%", run_example("padded")

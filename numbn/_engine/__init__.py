@@ -20,4 +20,5 @@ __all__ = [
     "passes",
     "run",
     "run_and_view",
+    "view",
 ]

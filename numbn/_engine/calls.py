@@ -12,7 +12,7 @@ from .._common import float_types
 from . import checks
 from .arrays import BOOL, FLOAT32, FLOAT64, Array, Library, Spec, adopt
 from .maths import Operation, Role
-from .view import Axes, View, view_of
+from .view import Axes, View, ghost_view, view_of
 
 Named = Mapping[str, Any]  # arrays and settings. It may hold more than an operation needs
 
@@ -43,7 +43,10 @@ def run_and_view(
     if out is not None and out is not x and form_of(out)[0] == shape:
         out_order, out_is_dense = library.order(out)
         lead = out_order if out_is_dense else order
-    view = view_of(shape, lead, axes)
+    if operation.per_ghost:
+        view = ghost_view(shape, lead, axes, named["ghost"])
+    else:
+        view = view_of(shape, lead, axes)
 
     # Nearly every argument has one of three forms, which show that it fits and needs no copy.
     number = FLOAT64 if dtype == FLOAT64 else FLOAT32
@@ -58,7 +61,7 @@ def run_and_view(
     unusual = [name for name, array in arrays.items() if form_of(array) != usual[roles[name]]]
     if unusual:
         specs = {name: library.spec(arrays[name]) for name in unusual}
-        checks.fit(operation, specs, Spec(*form), axes)
+        checks.fit(operation, specs, Spec(*form), view)
         per_channel = [name for name in arrays if roles[name] is Role.PER_CHANNEL]
         if FLOAT64 in [specs[name].dtype for name in per_channel if name in specs]:
             number, unusual = FLOAT64, [*dict.fromkeys(unusual + per_channel)]
@@ -71,9 +74,8 @@ def run_and_view(
         found[name] = library.empty(shape, order, dtype) if found or out is None else out
     for name, is_statistic in operation.new_results:
         kind = FLOAT64 if is_statistic else number
-        if name == "stats":
-            rows = (0, *[1 + axis for axis in view.channel_order])
-            found[name] = library.empty((len(operation.stats), *channel_shape), rows, kind)
+        if name == "stats" or operation.per_ghost:
+            found[name] = library.empty(*checks.rows_for(operation, view, channel_shape), kind)
         else:
             found[name] = library.empty(channel_shape, view.channel_order, kind)
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from .._common import float_types
 from .arrays import FLOAT32, FLOAT64, Array, Axes, Library, Spec
 from .maths import ACTIVATIONS, Operation, Role
+from .view import View
 
 ChannelAxis = int | Sequence[int] | None
 Activation = str | tuple[str, float] | None
@@ -40,6 +41,29 @@ def _real(name: str, value: Any) -> float:
     return float(number)
 
 
+def renorm(value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        raise TypeError(f"renorm must be None or (r_max, d_max), not {value!r}")
+    r_max, d_max = _real("renorm's r_max", value[0]), _real("renorm's d_max", value[1])
+    if not (r_max >= 1 and d_max >= 0):
+        raise ValueError(
+            f"renorm's r_max must be at least 1, and its d_max at least 0, not {value}"
+        )
+    return r_max, d_max
+
+
+def ghost(value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"ghost must be None or a number of samples, not {value!r}")
+    if value < 1:
+        raise ValueError(f"ghost must be at least 1, not {value}")
+    return int(value)
+
+
 def activation(value: Any) -> tuple[str | None, float]:
     """Its name, and its slope."""
     if value is None or (isinstance(value, str) and value in ACTIVATIONS):
@@ -64,7 +88,9 @@ def refuse_keywords(function: str, keywords: Mapping[str, object]) -> NoReturn:
             f"{function}() takes decay, not momentum, on whose meaning frameworks disagree: pass "
             "decay=1 - momentum for PyTorch's momentum, or decay=momentum for Keras's"
         )
-    if function.endswith("backward") and (kept := keywords.keys() & {"activation", "mask", "beta"}):
+    if function.endswith("backward") and (
+        kept := keywords.keys() & {"activation", "mask", "beta", "renorm", "ghost"}
+    ):
         raise TypeError(f"{function}() takes no {min(kept)}: stats has that of the forward pass")
     raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
 
@@ -131,16 +157,24 @@ def channel_axes(
     return tuple(kept)
 
 
-def fit(operation: Operation, specs: Mapping[str, Spec], x: Spec, axes: Axes) -> None:
+def rows_for(operation: Operation, view: View, channel_shape: Axes) -> tuple[Axes, Axes]:
+    """The shape and order of an array with a row for each ghost, or for each of the statistics."""
+    rows = view.ghosts[0] if operation.per_ghost else len(operation.stats)
+    return (rows, *channel_shape), (0, *[1 + axis for axis in view.channel_order])
+
+
+def fit(operation: Operation, specs: Mapping[str, Spec], x: Spec, view: View) -> None:
     """Check some arguments' types and shapes against x's."""
+    axes = view.channel_axes
     channel_shape = tuple([x.shape[axis] for axis in axes])
     for name, spec in specs.items():
         role = operation.roles[name]
         if name == "mask":
             mask_view(spec, x.shape, axes)
-        elif name == "stats":
-            shape = (len(operation.stats), *channel_shape)
-            if spec[::2] != (shape, FLOAT64) or not spec.is_dense(tuple(range(len(shape)))):
+        elif role is Role.OTHER:
+            shape, order = rows_for(operation, view, channel_shape)
+            is_narrow = name in (*operation.stats, "stats") and spec.dtype != FLOAT64
+            if spec.shape != shape or is_narrow or not spec.is_dense(order):
                 raise ValueError("stats is not laid out as the forward pass left it")
         else:
             float_type(f"{name} has type", spec.dtype)

@@ -1,10 +1,11 @@
 """The three passes of a norm as rows of the table, for any way of running a row."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from . import calls, checks
 from .calls import Named
-from .maths import Fusion, Operation, fused, fusion, operations
+from .maths import Fusion, Operation, family, fused, fusion, operations
 from .work import Array
 
 Runner = Callable[[Operation, Named], dict[str, Array]]
@@ -20,11 +21,47 @@ TRAINING = Passes(operations.FORWARD, operations.BACKWARD, operations.SECOND_ORD
 FIXED = Passes(operations.FIXED_FORWARD, operations.FIXED_BACKWARD, operations.FIXED_SECOND_ORDER)
 
 
+def with_family(added: Fusion, named: dict[str, Any]) -> Fusion:
+    """Check a training call's "renorm" and "ghost", and put the settings for them in `named`."""
+    limits, named["ghost"] = checks.renorm(named["renorm"]), checks.ghost(named["ghost"])
+    if limits:
+        if named["running_mean"] is None:
+            raise ValueError("renorm needs running statistics, to correct the batch's towards")
+        named["r_max"], named["d_max"] = limits
+    return added._replace(is_renormalized=bool(limits), has_ghosts=bool(named["ghost"]))
+
+
+def pool(plain: Operation, added: Fusion, named: Named, found: dict[str, Array]) -> None:
+    """After a forward pass on ghost batches, move the running statistics by the whole batch's."""
+    ghosts = {f"ghost_{name}": found[name] for name in ("remainder", "var")}
+    ghosts |= {"x": found["mean"], "ghost_m": found.pop("m"), "pivot": found["mean"][0]}
+    found["ghost"] = named["ghost"]
+    if named["running_mean"] is not None:
+        row, axes = family.pooling(plain), _channel_axes(found["mean"])
+        if added.has_mask:  # the first ghost may be empty, and then says nothing of the mean
+            alone = {**named, **ghosts, **dict.fromkeys(row.updated)}
+            ghosts["pivot"] = calls.run(row, alone, axes)["mean"]
+        calls.run(row, {**named, **ghosts}, axes)
+
+
 def second_order(run: Runner, passes: Passes, added: Fusion, named: Named) -> dict[str, Array]:
     """One operation, or through a curved activation two. "q" is the residual's gradient."""
     found = run(fused(passes.second_order, added), named)
     if added.is_curved:
         second = {"gy": found["q"], "out": found["gx2"]}
-        totals = run(fusion.adding(passes.backward, added.has_mask), {**named, **found, **second})
+        totals = run(fusion.adding(passes.backward, added), {**named, **found, **second})
         found |= {f"{name}2": array for name, array in totals.items()}
+    if added.has_ghosts:
+        add_up(found, "ggamma2", "gbeta2")
     return found
+
+
+def add_up(found: dict[str, Array], gamma: str, beta: str) -> None:
+    """Replace the ghosts' gradients of the parameters, which they share, with their totals."""
+    rows = {"x": found[gamma], "gy": found[beta]}
+    totals = calls.run(family.TOTALS, rows, _channel_axes(found[gamma]))
+    found[gamma], found[beta] = totals["total_gamma"], totals["total_beta"]
+
+
+def _channel_axes(per_ghost: Array) -> tuple[int, ...]:
+    return tuple(range(1, len(per_ghost.shape)))

@@ -8,9 +8,9 @@ import numpy as np
 from .maths import Names, Operation, Precision, Routines, absent_value, precision_for, routines_of
 
 Array = Any  # an array of any library
-Launch = Callable[[tuple[Array, ...], tuple[float, ...]], None]  # from the arrays and the settings
+Launch = Callable[..., None]  # a `cuda.Launcher`
 
-MOST_SETTINGS = 6  # a launch always gets this many
+MOST_SETTINGS = 9  # a launch always gets this many
 
 
 class Operand(NamedTuple):

@@ -195,6 +195,21 @@ def _(activation: Any) -> Any:
     return given if isinstance(activation, types.BaseTuple) else lambda activation: usual
 
 
+def renorm(limits: Any) -> tuple[float, float]:
+    raise NotImplementedError("this is for compiled code")
+
+
+@overload(renorm, strict=False)
+def _(limits: Any) -> Any:
+    def given(limits: Any) -> tuple[float, float]:
+        r_max, d_max = limits
+        if not (r_max >= 1 and d_max >= 0):
+            raise ValueError("renorm's r_max must be at least 1, and its d_max at least 0")
+        return float(r_max), float(d_max)
+
+    return (lambda limits: (1.0, 0.0)) if is_none(limits) else given
+
+
 def is_none(kind: Any) -> bool:
     """An overload gets an argument that was left out in one of two ways."""
     return kind is None or isinstance(kind, types.NoneType | types.Omitted)

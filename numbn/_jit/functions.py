@@ -60,24 +60,28 @@ def _fusion_of(stats: Any, residual: Any) -> Fusion:
         raise TypingError(f"stats must come from batch_norm_forward, not be {stats}")
     if stats.fusion.has_residual == is_none(residual):
         raise TypingError("residual must be that of the forward pass, or None if that had none")
+    if stats.fusion.has_ghosts:
+        raise TypingError("stats has ghost batches, which @njit code does not take")
     return stats.fusion
 
 
-def _forward(running_mean: Any, running_var: Any, added: Fusion, gives: str) -> Any:
-    if is_none(running_mean) != is_none(running_var):
+def _forward(given: SimpleNamespace, gives: str) -> tuple[Any, Fusion]:
+    if is_none(given.running_mean) != is_none(given.running_var):
         raise TypingError("running_mean and running_var go together: pass both, or neither")
-    takes = "x gamma beta running_mean running_var residual mask out eps decay ddof slope"
-    return runner(fused(operations.FORWARD, added), takes, gives)
+    if not is_none(given.ghost):
+        raise TypingError("ghost is not taken in @njit code: call the function on each run")
+    if not is_none(given.renorm) and is_none(given.running_mean):
+        raise TypingError("renorm needs running statistics, to correct the batch's towards")
+    added = _fusion(given.activation, given.residual, given.mask)
+    added = added._replace(is_renormalized=not is_none(given.renorm))
+    arrays = "x gamma beta running_mean running_var residual mask out"
+    takes = f"{arrays} eps decay ddof slope r_max d_max"
+    return runner(fused(operations.FORWARD, added), takes, gives), added
 
 
 @_overload(public.batch_norm)
 def _(given: SimpleNamespace) -> Any:
-    run = _forward(
-        given.running_mean,
-        given.running_var,
-        _fusion(given.activation, given.residual, given.mask),
-        "y",
-    )
+    run, _ = _forward(given, "y")
 
     def batch_norm(
         x: Any,
@@ -92,22 +96,20 @@ def _(given: SimpleNamespace) -> Any:
         residual: Any = None,
         mask: Any = None,
         out: Any = None,
+        renorm: Any = None,
+        ghost: None = None,
     ) -> Any:
         arrays = x, gamma, beta, running_mean, running_var, residual, mask, out
         settings = checks.eps(eps), checks.decay(decay), 1.0, checks.slope(activation)
-        return run(arrays + settings, channel_axis)[0]
+        return run(arrays + settings + checks.renorm(renorm), channel_axis)[0]
 
     return batch_norm
 
 
 @_overload(public.batch_norm_forward)
 def _(given: SimpleNamespace) -> Any:
-    added = _fusion(given.activation, given.residual, given.mask)
-    gives = "y mean var r channel_axis eps remainder scale shift slope mask"
-    run, make = (
-        _forward(given.running_mean, given.running_var, added, gives),
-        maker(Stats, STATS, added),
-    )
+    run, added = _forward(given, "y " + STATS.replace("inv_std", "r"))
+    make = maker(Stats, STATS, added)
 
     def batch_norm_forward(
         x: Any,
@@ -122,16 +124,18 @@ def _(given: SimpleNamespace) -> Any:
         residual: Any = None,
         mask: Any = None,
         out: Any = None,
+        renorm: Any = None,
+        ghost: None = None,
     ) -> Any:
         arrays = x, gamma, beta, running_mean, running_var, residual, mask, out
         settings = checks.eps(eps), checks.decay(decay), 1.0, checks.slope(activation)
-        found = run(arrays + settings, channel_axis)
+        found = run(arrays + settings + checks.renorm(renorm), channel_axis)
         return found[0], make(found[1:])
 
     return batch_norm_forward
 
 
-_OF_STATS = "mean remainder r scale shift slope mask"
+_OF_STATS = "mean remainder r scale shift slope mask ratio offset"
 
 
 @njit
@@ -144,6 +148,8 @@ def _of_stats(stats: Any) -> Any:
         stats.shift,
         stats.slope,
         stats.mask,
+        stats.ratio,
+        stats.offset,
     )
 
 
@@ -176,7 +182,7 @@ def _second_order(
     summed = " ".join(
         name if name in ("ggy2", "q") else name.removesuffix("2") for name in gives.split()
     )
-    second = runner(fusion.adding(rows.backward, added.has_mask), f"{names} gy out {gives}", summed)
+    second = runner(fusion.adding(rows.backward, added), f"{names} gy out {gives}", summed)
 
     @njit
     def run(values: Any, channel_axis: Any) -> Any:

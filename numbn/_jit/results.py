@@ -13,7 +13,7 @@ from numba.extending import NativeValue, box, intrinsic, models, register_model,
 from .._engine.maths import PLAIN, Fusion
 from .._results import Moments, Stats
 
-STATS = "mean var inv_std channel_axis eps remainder scale shift slope mask"
+STATS = "mean var inv_std channel_axis eps remainder scale shift slope mask ratio offset"
 MOMENTS = "count mean var _residual"
 
 

@@ -26,7 +26,12 @@ def activate(z: Tensor, activation: str, slope: float) -> Tensor:
     return functional.gelu(z) if activation == "gelu" else z
 
 
-def _only(mask: Tensor | None, values: Tensor) -> Tensor:
+def with_channel_axis(mask: Tensor, x: Tensor) -> Tensor:
+    """The mask as booleans of x's rank. There is no branch here, which would stop torch.fx."""
+    return mask.unsqueeze(1).flatten(1, 2 + mask.dim() - x.dim()) != 0
+
+
+def only(mask: Tensor | None, values: Tensor) -> Tensor:
     return values if mask is None else torch.where(mask, values, 0.0)
 
 
@@ -37,9 +42,9 @@ def _along(values: Tensor, x: Tensor) -> Tensor:
 def _moments(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The count, mean and variance of an x that is 0 wherever it is masked."""
     axes = [0] + list(range(2, x.dim()))  # noqa: RUF005 (TorchScript cannot unpack)
-    count = _only(mask, torch.ones_like(x[:, :1])).sum()
+    count = only(mask, torch.ones_like(x[:, :1])).sum()
     mean = x.sum(axes) / count.clamp(min=1)
-    var = _only(mask, x - _along(mean, x)).square().sum(axes) / count.clamp(min=1)
+    var = only(mask, x - _along(mean, x)).square().sum(axes) / count.clamp(min=1)
     return count, mean, var
 
 
@@ -52,11 +57,11 @@ def _standardize(
     return z if beta is None else z + _along(beta, x)
 
 
-def _widened(x: Tensor, mask: Tensor | None) -> Tensor:
-    return _only(mask, x).to(torch.promote_types(x.dtype, torch.float32))
+def widened(x: Tensor, mask: Tensor | None) -> Tensor:
+    return only(mask, x).to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _update(
+def update(
     x: Tensor, mask: Tensor | None, running_mean: Tensor, running_var: Tensor, momentum: float
 ) -> None:
     count, mean, var = _moments(x.detach(), mask)
@@ -84,22 +89,21 @@ def by_pytorch(
     """The whole call. PyTorch's operator serves unless a mask bears on the statistics, or the call
     is `spelled_out`: the operator's own derivatives are wrong beyond the second."""
     if mask is not None:
-        # Give it a channel axis unless it has one, with no branch that would stop torch.fx.
-        mask = mask.unsqueeze(1).flatten(1, 2 + mask.dim() - x.dim()) != 0
+        mask = with_channel_axis(mask, x)
     if (mask is None or not training) and not spelled_out:
         # What is masked can reach only the gradients here. Without them, this can be folded.
-        x = _only(mask, x) if mask is not None and torch.is_grad_enabled() else x
+        x = only(mask, x) if mask is not None and torch.is_grad_enabled() else x
         z = functional.batch_norm(x, mean, var, gamma, beta, training, momentum, eps)
     else:
-        wide = _widened(x, mask)
+        wide = widened(x, mask)
         if training and mean is not None and var is not None:
-            _update(wide, mask, mean, var, momentum)
+            update(wide, mask, mean, var, momentum)
         if training or mean is None or var is None:
             _, mean, var = _moments(wide, mask)
         z = _standardize(wide, mean, var, gamma, beta, eps).to(x.dtype)
     if residual is not None:
-        z = z + _only(mask, residual)
-    return _only(mask, activate(z, activation, slope))
+        z = z + only(mask, residual)
+    return only(mask, activate(z, activation, slope))
 
 
 # The passes, which take what the kernels' do and can be differentiated again

@@ -131,8 +131,8 @@ def freeze(model: _Model, *, parameters: bool = True) -> _Model:
 def revert(model: _Model) -> _Model:
     """Undo `convert` and `freeze` for every module of `model`, in place, and return it.
 
-    A layer that was built as numbn's gets PyTorch's class, unless it has an `activation`: that one
-    stays, with a warning.
+    A layer that was built as numbn's gets PyTorch's class, unless it has an option that PyTorch's
+    lacks, such as `activation`: that one stays, with a warning.
     """
     check_model(model)
     for name, module in model.named_modules():
@@ -145,8 +145,9 @@ def revert(model: _Model) -> _Model:
             (SETTINGS, OLD_SITES, IS_SYNCHRONIZED) if isinstance(module, BatchNorm) else (SETTINGS,)
         ):
             vars(module).pop(key, None)
-        if isinstance(module, Norm) and module.activation:
-            message = f"{name or 'the model'} has an activation, which PyTorch's layers have not"
+        if isinstance(module, Norm) and (module.activation or module._has_options):
+            what = "an activation" if module.activation else "renorm, ghost or allow_single"
+            message = f"{name or 'the model'} has {what}, which PyTorch's layers have not"
             warnings.warn(message, stacklevel=2)
         elif issubclass(kind := _class_of(module), Norm):
             before = vars(module).pop(_CLASS_BEFORE, None) or vars(kind).get("_converted_from")

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._engine import checks
 from .._engine.checks import Activation
-from . import _composed, _devices, _functional, _private
+from . import _composed, _devices, _family, _functional, _private
 from ._autograd import Normalize
 from ._calls import Call
 from ._functional import NO_ACTIVATION, Activated, Tensors
@@ -22,6 +22,7 @@ from ._private import BUFFERS, PARAMETERS
 IS_SYNCHRONIZED = "_is_synchronized"
 _AFFINE, _RUNNING = {"weight", "bias"}, {"running_mean", "running_var", "num_batches_tracked"}
 _TENSORS = *_AFFINE, *_RUNNING
+_OPTIONS = "renorm", "ghost", "allow_single"
 
 
 def forward(
@@ -31,6 +32,8 @@ def forward(
     if not torch.jit.is_scripting():
         return _called(self, input, residual, mask)
     self._check_input_dim(input)
+    if self.training and getattr(self, "_has_options", False):
+        raise RuntimeError("TorchScript cannot train a norm with renorm, ghost or allow_single")
     mean, var, training, momentum = _begin(
         self.training,
         self.track_running_stats,
@@ -114,11 +117,40 @@ def run(
     else:
         gamma, beta = norm.weight, norm.bias
         state = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    if stored.get("_has_options"):
+        return _run_with_options(norm, (input, gamma, beta, *state[:2], residual, mask), activation)
     mean, var, training, momentum = _begin(
         norm.training, norm.track_running_stats, norm.momentum, *state
     )
     tensors = input, gamma, beta, mean, var, residual, mask
     return normalize_in(norm, tensors, training, momentum, norm.eps, activation, is_direct)
+
+
+def _run_with_options(norm: Any, tensors: Tensors, activation: Activated) -> Tensor:
+    """`run` for one of numbn's own layers that has `renorm`, `ghost` or `allow_single`."""
+    x, gamma, beta, mean, var, residual, mask = tensors
+    norm._check_options(norm.renorm, norm.allow_single)
+    if is_sharing(norm):
+        raise NotImplementedError("a synchronized norm takes no renorm, ghost or allow_single")
+    training = norm.training
+    if training and norm.allow_single:
+        _functional.check_additions(x, residual, mask)
+        positions = x[:, :1]
+        count = (
+            positions.numel()
+            if mask is None
+            else int(_composed.with_channel_axis(mask, x).expand_as(positions).sum())
+        )
+        training = count != 1
+    state = mean, var, norm.num_batches_tracked
+    mean, var, training, momentum = _begin(
+        training, norm.track_running_stats, norm.momentum, *state
+    )
+    tensors = x, gamma, beta, mean, var, residual, mask
+    if not (training and (norm.renorm or norm.ghost)):
+        return normalize_in(norm, tensors, training, momentum, norm.eps, activation, False)
+    options = norm.renorm, norm.ghost, norm.momentum is None
+    return _family.normalize(tensors, momentum, norm.eps, activation, *options)
 
 
 def normalize_in(
@@ -183,16 +215,22 @@ def _normalize_together(
 
 
 class Norm(_private.BatchNorm):
-    """The base of numbn's own layers. The constructors are PyTorch's, with one keyword more.
+    """The base of numbn's own layers. The constructors are PyTorch's, with more keywords.
 
     Args:
         activation: What follows the norm and the residual, as in `numbn.batch_norm`. Tools that
             rebuild norms, such as `convert_sync_batchnorm`, drop it: use `convert(sync=True)`.
+        renorm: `(r_max, d_max)` for batch renormalization, as in `numbn.batch_norm`. A schedule may
+            set the attribute at any step.
+        ghost: The size of the ghost batches, as in `numbn.batch_norm`.
+        allow_single: Whether a training batch with one value per channel is normalized by the
+            running statistics, which it leaves alone.
     """
 
-    __constants__ = [*_private.BatchNorm.__constants__, "_activation", "_slope"]  # noqa: RUF012
-    __jit_unused_properties__ = ["activation"]  # noqa: RUF012
+    __constants__ = [*_private.BatchNorm.__constants__, "_activation", "_slope", "_has_options"]  # noqa: RUF012
+    __jit_unused_properties__ = ["activation", "renorm", "ghost", "allow_single"]  # noqa: RUF012
     _activation, _slope = "", 0.0
+    _has_options = False
     forward = forward
 
     def __init__(
@@ -206,12 +244,55 @@ class Norm(_private.BatchNorm):
         dtype: Any = None,
         *,
         activation: Activation = None,
+        renorm: tuple[float, float] | None = None,
+        ghost: int | None = None,
+        allow_single: bool = False,
         **options: bool,
     ) -> None:
         usual = num_features, eps, momentum, affine, track_running_stats, device, dtype
         super().__init__(*usual, **options)
         if activation is not None:
             self.activation = activation
+        if renorm is not None or ghost is not None or allow_single:
+            self._set_options(renorm=renorm, ghost=ghost, allow_single=allow_single)
+
+    def _set_options(self, **changes: Any) -> None:
+        options = {name: getattr(self, name) for name in _OPTIONS} | changes
+        renorm, ghost = checks.renorm(options["renorm"]), checks.ghost(options["ghost"])
+        self._check_options(renorm, options["allow_single"])
+        self._renorm, self._ghost, self._allow_single = renorm, ghost, bool(options["allow_single"])
+        self._has_options = bool(renorm or ghost or self._allow_single)
+
+    def _check_options(self, renorm: Any, allow_single: bool) -> None:
+        if (renorm or allow_single) and (self.running_mean is None or not self.track_running_stats):
+            name = "renorm" if renorm else "allow_single"
+            raise ValueError(
+                f"{name} needs running statistics, so track_running_stats must be True"
+            )
+
+    @property
+    def renorm(self) -> tuple[float, float] | None:
+        return self.__dict__.get("_renorm")
+
+    @renorm.setter
+    def renorm(self, value: tuple[float, float] | None) -> None:
+        self._set_options(renorm=value)
+
+    @property
+    def ghost(self) -> int | None:
+        return self.__dict__.get("_ghost")
+
+    @ghost.setter
+    def ghost(self, value: int | None) -> None:
+        self._set_options(ghost=value)
+
+    @property
+    def allow_single(self) -> bool:
+        return self.__dict__.get("_allow_single", False)
+
+    @allow_single.setter
+    def allow_single(self, value: bool) -> None:
+        self._set_options(allow_single=value)
 
     @property
     def activation(self) -> Activation:
@@ -223,30 +304,38 @@ class Norm(_private.BatchNorm):
         self._activation = name or ""
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + f", activation={self.activation!r}" * bool(self._activation)
+        own = [
+            f", {name}={value!r}"
+            for name in ("activation", *_OPTIONS)
+            if (value := getattr(self, name))
+        ]
+        return super().extra_repr() + "".join(own)
 
 
 class BatchNorm1d(Norm, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d` on numbn's kernels, with its arguments and its state dict.
 
-    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`. PyTorch's
-    `convert_sync_batchnorm` would drop the activation: use `convert(model, sync=True)` instead.
+    It also takes `activation=`, `renorm=`, `ghost=` and `allow_single=`, as `numbn.BatchNorm` does,
+    and a call takes `residual=` and `mask=`. PyTorch's `convert_sync_batchnorm` would drop those
+    options: use `convert(model, sync=True)` instead, which keeps the activation.
     """
 
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d` on numbn's kernels, with its arguments and its state dict.
 
-    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`. PyTorch's
-    `convert_sync_batchnorm` would drop the activation: use `convert(model, sync=True)` instead.
+    It also takes `activation=`, `renorm=`, `ghost=` and `allow_single=`, as `numbn.BatchNorm` does,
+    and a call takes `residual=` and `mask=`. PyTorch's `convert_sync_batchnorm` would drop those
+    options: use `convert(model, sync=True)` instead, which keeps the activation.
     """
 
 
 class BatchNorm3d(Norm, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on numbn's kernels, with its arguments and its state dict.
 
-    It also takes `activation=`, and a call `residual=` and `mask=`, as in `batch_norm`. PyTorch's
-    `convert_sync_batchnorm` would drop the activation: use `convert(model, sync=True)` instead.
+    It also takes `activation=`, `renorm=`, `ghost=` and `allow_single=`, as `numbn.BatchNorm` does,
+    and a call takes `residual=` and `mask=`. PyTorch's `convert_sync_batchnorm` would drop those
+    options: use `convert(model, sync=True)` instead, which keeps the activation.
     """
 
 

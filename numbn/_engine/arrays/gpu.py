@@ -13,6 +13,8 @@ from ..view import View
 from ..work import MOST_SETTINGS, Array, Launch, Operand, Work
 from .library import FLOAT64, Library, Spec
 
+Sizes = tuple[int, int, int]
+
 _launchers: dict[Hashable, Launch] = {}
 _MOST_LAUNCHERS = 4096
 
@@ -53,28 +55,48 @@ class Gpu(Library):
         settings: tuple[float, ...],
         may_have_gaps: bool = False,
     ) -> None:
-        """A launch's grid takes longer to work out than to run, so recent ones are remembered."""
-        if not view.sizes[1]:
+        """Each ghost batch is a launch of its own, further on in the arrays."""
+        (outer, channels, inner), (ghosts, rows) = view.sizes, view.ghosts
+        if not channels:
             return
-        key = self, operation, view.sizes, *arrays, *[array.dtype for array in arrays.values()]
+        values, settings = (
+            (*arrays.values(),),
+            (*settings, *[0.0] * (MOST_SETTINGS - len(settings))),
+        )
+        if ghosts == 1:
+            self._launcher(operation, view.sizes, arrays)(values, settings)
+            return
+        full_size = dict.fromkeys((*operation.inputs, *operation.outputs), rows * channels * inner)
+        sizes = full_size | dict.fromkeys(operation.per_ghost, channels) | {"mask": rows * inner}
+        steps = [
+            sizes.get(name, 0) * self.spec(array).dtype.itemsize for name, array in arrays.items()
+        ]
+        for ghost in range(ghosts):
+            own = rows if ghost < ghosts - 1 else outer - ghost * rows
+            launcher = self._launcher(operation, (own, channels, inner), arrays)
+            launcher(values, settings, [ghost * step for step in steps])
+
+    def _launcher(self, operation: Operation, sizes: Sizes, arrays: Mapping[str, Array]) -> Launch:
+        """A launch's grid takes longer to work out than to run, so recent ones are remembered."""
+        key = self, operation, sizes, *arrays, *[array.dtype for array in arrays.values()]
         if (launcher := _launchers.get(key)) is None:
             from .. import cuda
 
             if len(_launchers) >= _MOST_LAUNCHERS:
                 _launchers.clear()
-            launcher = _launchers[key] = cuda.Launcher(self._work(operation, view, arrays), self)
-        launcher((*arrays.values(),), (*settings, *[0.0] * (MOST_SETTINGS - len(settings))))
+            launcher = _launchers[key] = cuda.Launcher(self._work(operation, sizes, arrays), self)
+        return launcher
 
-    def _work(self, operation: Operation, view: View, arrays: Mapping[str, Array]) -> Work:
+    def _work(self, operation: Operation, sizes: Sizes, arrays: Mapping[str, Array]) -> Work:
         operands, used = {}, (*operation.given, *operation.results)
         for slot, (name, array) in enumerate(arrays.items()):
             if name == "stats":
                 for row, own in enumerate(operation.stats):
                     if own in used:
-                        operands[own] = Operand(slot, FLOAT64, 8 * row * view.sizes[1])
+                        operands[own] = Operand(slot, FLOAT64, 8 * row * sizes[1])
             elif name != "out":
                 operands[name] = Operand(slot, self.spec(array).dtype)
-        return Work(operation, *view.sizes, operands, (*operation.settings, *operation.limits))
+        return Work(operation, *sizes, operands, (*operation.settings, *operation.limits))
 
     def check_alignment(self, name: str, array: Array) -> None:
         """A misaligned access is a fault on a GPU, and one that ruins the whole process."""

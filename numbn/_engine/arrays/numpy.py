@@ -73,11 +73,11 @@ class NumPy(Library):
                     operands[name] = arrays[name].transpose(order).reshape(outer, channels * inner)
         if "mask" in arrays:
             operands["mask"] = arrays["mask"].transpose(order).reshape(outer, inner)
-        if len(view.channel_axes) != 1:
+        if len(view.channel_axes) != 1 or operation.per_ghost:
             for name in operation.given + operation.updated + operation.results:
                 if name in arrays:
-                    operands[name] = arrays[name].transpose(view.channel_order).reshape(channels)
-        cpu.launch(operation, x.dtype, number, sizes, operands, settings)
+                    operands[name] = arrays[name].ravel("K")  # a view, as the array is dense
+        cpu.launch(operation, x.dtype, number, sizes + view.ghosts, operands, settings)
 
     def are_separate(self, arrays: Mapping[str, Array], written: Sequence[str]) -> bool:
         """Two arrays that own their memory share none."""

@@ -93,11 +93,19 @@ class Torch(Library):
                 operands[name] = address, tensor.itemsize, channels
             elif name == "mask":
                 operands[name] = address, 1, outer, inner, inner
+            elif name != "stats":
+                operands[name] = address, tensor.itemsize, tensor.numel()
             else:
                 for row in operation.stats:
                     operands[row], address = (address, 8, channels), address + 8 * channels
         cpu.launch(
-            operation, element, number, view.sizes, operands, settings, torch.get_num_threads
+            operation,
+            element,
+            number,
+            view.sizes + view.ghosts,
+            operands,
+            settings,
+            torch.get_num_threads,
         )
 
 
@@ -147,7 +155,7 @@ def run_dense(operation: Operation, named: Mapping[str, Any]) -> dict[str, Array
     """
     x, roles = named["x"], operation.roles
     shape, dtype, size, layout = x.shape, x.dtype, x.numel(), torch.contiguous_format
-    if not size or len(shape) not in _ORDERS or operation.is_masked:
+    if not size or len(shape) not in _ORDERS or operation.is_masked or operation.per_ghost:
         return None
     channels, (order, last_order) = shape[1], _ORDERS[len(shape)]
     if not x.is_contiguous():

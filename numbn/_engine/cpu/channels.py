@@ -17,7 +17,7 @@ def find_centres(
     """Work out what the sums need of each channel, where its statistics are known."""
     for at in range(0, tile.channels, LANES):
         count = min(tile.channels - at, LANES)
-        known = load_channels(given, absent_values(formula), tile.first + at, count)
+        known = load_channels(given, absent_values(formula), tile.first + at, count, tile.skip)
         keep(centres, at, formula((), known, settings))
 
 
@@ -48,6 +48,6 @@ def solve(
     """From the sums, write the per-channel results, and leave the coefficients for the map."""
     for at in range(0, tile.channels, LANES):
         channel, count = tile.first + at, min(tile.channels - at, LANES)
-        known = load_channels(given, absent_values(formula), channel, count)
+        known = load_channels(given, absent_values(formula), channel, count, tile.skip)
         found = formula(fetch(sums, at), known, settings)
-        keep(coefficients, at, store_channels(written, channel, count, found))
+        keep(coefficients, at, store_channels(written, tile.skip + channel, count, found))

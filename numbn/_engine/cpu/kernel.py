@@ -55,8 +55,12 @@ class Workspace(NamedTuple):
 
 
 @entry
-def run(steps: Steps, operands: Operands, shape: tuple[int, int, int], machine: Machine) -> None:
-    """Run an operation on arrays of `shape`: (outer, channels, inner)."""
+def run(steps: Steps, operands: Operands, shape: tuple[int, ...], machine: Machine) -> None:
+    """Run an operation on arrays of shape (outer, channels, inner).
+
+    `shape` has those three, then how many ghost batches there are, and the rows of each but the
+    last. Without ghosts, the batch is one.
+    """
     threads = machine.threads
     tiles = cut(shape, _has_gaps(operands.inputs), threads, machine.cached)
     streams = machine.streams and _can_stream(operands.inputs, operands.outputs)

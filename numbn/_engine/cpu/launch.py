@@ -27,7 +27,7 @@ def compiled_kernel() -> Any:
     arguments = (
         types.NamedTuple([STEP] * 5 + [types.intp] * 3, kernel.Steps),
         types.NamedTuple(operands, kernel.Operands),
-        tuple_of(types.intp, 3),
+        tuple_of(types.intp, 5),
         numba.typeof(ALONE),
     )
     return compiled(kernel.run, *arguments)
@@ -73,7 +73,7 @@ def launch(
     operation: Operation,
     element: np.dtype[Any],
     per_channel: np.dtype[Any],
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     arrays: dict[str, Any],
     settings: tuple[float, ...],
     thread_count: Callable[[], int] = int,
@@ -83,18 +83,18 @@ def launch(
     Args:
         element: The type of the full-size arrays.
         per_channel: The type of the per-channel arrays that are not statistics.
-        shape: (outer, channels, inner).
+        shape: As `kernel.run` takes it.
         arrays: By name, as `kernel.Operands` has them. An absent one is left out.
         thread_count: Gives the most threads to use, or 0 for Numba's setting.
     """
-    outer, channels, inner = shape
+    outer, channels, inner, _, rows = shape
     if not channels:
         return None
     absent: Names = ()
     for name in operation.inputs:
         if name not in arrays:
             absent += (name,)
-    run = _runner(operation, element, per_channel, absent, is_planar(outer, inner))
+    run = _runner(operation, element, per_channel, absent, is_planar(rows, inner))
     size = outer * channels * inner
     if size * operation.traffic < 2 * threads.GRAIN:
         return run(arrays, settings, shape, ALONE)

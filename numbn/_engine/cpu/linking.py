@@ -56,7 +56,7 @@ def launcher(operation: Operation, element: Any, per_channel: Any, absent: Names
     def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
         kernel = compiled_kernel()
         steps_type, operands_type, shape_type, machine_type = kernel.signature.args
-        decision = types.Tuple((types.boolean, machine_type))(shape_type)
+        decision = types.Tuple((types.boolean, machine_type))(signature.args[0])
         planar, machine = cgutils.unpack_tuple(
             builder, context.compile_internal(builder, decide, decision, values[:1])
         )
@@ -98,7 +98,7 @@ def launcher(operation: Operation, element: Any, per_channel: Any, absent: Names
         arguments = (
             context.make_tuple(builder, steps_type, steps),
             context.make_tuple(builder, operands_type, operands),
-            values[0],
+            context.make_tuple(builder, shape_type, [outer, channels, inner, INT64(1), outer]),
             machine,
         )
         context.add_linking_libs([kernel.library])

@@ -252,18 +252,27 @@ def _channels(array: Matrix, channel: Value, count: Value) -> tuple[Value, Value
 
 
 @intrinsic
-def load_channels(typing: Any, arrays: Any, absent: Any, channel: Any, count: Any) -> Any:
-    """`count` values of each array in float64, or for an empty array its member of `absent`."""
+def load_channels(
+    typing: Any, arrays: Any, absent: Any, channel: Any, count: Any, skip: Any
+) -> Any:
+    """`count` values of each array in float64, or for an empty array its member of `absent`.
 
-    def emit(builder: Builder, arrays: Any, absent: Any, channel: Value, count: Value) -> Any:
+    An array that has a row for each ghost batch is read `skip` entries further on.
+    """
+
+    def emit(
+        builder: Builder, arrays: Any, absent: Any, channel: Value, count: Value, skip: Value
+    ) -> Any:
         def read(array: Matrix, otherwise: Value) -> Value:
-            at, lanes = _channels(array, channel, count)
+            further = builder.add(channel, skip)
+            has_rows = builder.icmp_signed("<", further, array.shape[0])
+            at, lanes = _channels(array, builder.select(has_rows, further, channel), count)
             found = convert(builder, array.read(at, lanes, 1.0), FLOAT64)
             return builder.select(builder.icmp_signed(">", lanes, INT64(0)), found, otherwise)
 
         return list(map(read, arrays, absent))
 
-    return on_arrays(absent, [arrays, absent, types.intp, types.intp], emit)
+    return on_arrays(absent, [arrays, absent, *[types.intp] * 3], emit)
 
 
 @intrinsic

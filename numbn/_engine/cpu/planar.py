@@ -25,7 +25,7 @@ def reduce(
     columns: Any,
 ) -> None:
     """Add each channel's terms over a tile to its sums."""
-    first, channels, top, bottom, left, right, inner, _ = tile
+    first, channels, top, bottom, left, right, inner, _, _ = tile
     down, last = spacing(bottom - top), right - LANES
     for first_row in range(top, top + down):
         for channel in range(channels):
@@ -69,7 +69,7 @@ def apply(
     Stores of part of a vector are slow. So a vector at the end of a channel goes on into the next
     one, with coefficients from both, and the stores stay as aligned as the first one was.
     """
-    first, channels, top, bottom, left, right, inner, _ = tile
+    first, channels, top, bottom, left, right, inner, _, _ = tile
     streams = streams and not mask.size
     down = bottom - top if streams else spacing(bottom - top)  # streaming wants one row at a time
     joined = channels - 1 if not mask.size and right - left == inner else 0

@@ -30,9 +30,10 @@ class Tiles(NamedTuple):
     outer: int
     channels: int
     inner: int
+    ghost_rows: int  # of each ghost batch but the last
     group_size: int
-    groups: int
-    bands: int  # how many parts `outer` is cut into
+    groups: int  # of all the ghosts together
+    bands: int  # how many parts a ghost's rows are cut into
     pieces: int  # how many parts `inner` is cut into. A chunk is a piece of a band
     repeats: int  # how many narrow interleaved rows are read as one
     channel_room: int  # the length of a table with an entry for each channel of a group
@@ -48,6 +49,7 @@ class Tile(NamedTuple):
     right: int
     inner: int
     repeats: int
+    skip: int  # the entries of earlier ghosts, in an array that has a row for each
 
 
 @register_jitable
@@ -67,11 +69,12 @@ def _lowest_bit(number: int) -> int:
 
 
 @njit
-def cut(shape: tuple[int, int, int], has_gaps: bool, threads: int, cached: int) -> Tiles:
+def cut(shape: tuple[int, ...], has_gaps: bool, threads: int, cached: int) -> Tiles:
     """The tiles for some threads, each of which can keep `cached` elements in its cache."""
-    outer, channels, inner = shape
+    all_rows, channels, inner, ghosts, outer = shape
     if inner == 0:
-        outer, inner = 0, 1
+        all_rows, outer, inner = 0, 0, 1
+    threads = _parts_of(threads, ghosts)
     planar, row, values = is_planar(outer, inner), channels * inner, outer * inner
     group_size = min(max(_RUN // inner, 1), channels)
 
@@ -104,11 +107,12 @@ def cut(shape: tuple[int, int, int], has_gaps: bool, threads: int, cached: int) 
 
     # A table has a line to spare, for vectors that pass its end.
     padded = (_parts_of(group_size, _LINE) + 1) * _LINE
-    columns = padded if planar else (_parts_of(group_size * inner * repeats, _LINE) + 1) * _LINE
-    groups = _parts_of(channels, group_size)
-    return Tiles(
-        outer, channels, inner, group_size, groups, bands, pieces, repeats, padded, columns
-    )
+    columns = (_parts_of(group_size * inner * repeats, _LINE) + 1) * _LINE
+    groups = ghosts * _parts_of(channels, group_size)
+    cuts = group_size, groups, bands, pieces, repeats
+    rooms = padded, padded if planar else columns
+    members = (all_rows, channels, inner, outer, *cuts, *rooms)
+    return Tiles(*members)
 
 
 @njit
@@ -119,11 +123,15 @@ def _start(part: int, parts: int, total: int, step: int) -> int:
 
 @njit
 def tile_at(tiles: Tiles, group: int, chunk: int) -> Tile:
-    outer, channels, inner, group_size, _, bands, pieces, repeats, _, _ = tiles
-    first, band, piece = group * group_size, chunk // pieces, chunk % pieces
-    top, bottom = _start(band, bands, outer, repeats), _start(band + 1, bands, outer, repeats)
+    outer, channels, inner, ghost_rows, group_size, groups, bands, pieces, repeats, _, _ = tiles
+    of_a_ghost = _parts_of(channels, group_size)
+    ghost, first = group // of_a_ghost, group % of_a_ghost * group_size
+    start, band, piece = ghost * ghost_rows, chunk // pieces, chunk % pieces
+    rows = outer - start if group + of_a_ghost >= groups else ghost_rows
+    top, bottom = _start(band, bands, rows, repeats), _start(band + 1, bands, rows, repeats)
     left, right = _start(piece, pieces, inner, _LINE), _start(piece + 1, pieces, inner, _LINE)
-    return Tile(first, min(group_size, channels - first), top, bottom, left, right, inner, repeats)
+    count, skip = min(group_size, channels - first), ghost * channels
+    return Tile(first, count, start + top, start + bottom, left, right, inner, repeats, skip)
 
 
 @njit

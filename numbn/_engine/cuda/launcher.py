@@ -50,9 +50,16 @@ class Launcher:
         # For each alignment of the arrays, the launches and the source of their workspace.
         self._ready: dict[int, tuple[Run, Callable[[], Array] | None]] = {}
 
-    def __call__(self, arrays: Sequence[Array | None], settings: Sequence[float]) -> None:
+    def __call__(
+        self, arrays: Sequence[Array | None], settings: Sequence[float], skips: Sequence[int] = ()
+    ) -> None:
+        """`skips` has, for each array, the bytes from its start to where this work lies."""
         address, stream = self._place.address, self._place.stream()
         addresses = [address(arrays[slot]) + offset for slot, offset in self._operands]
+        if skips:
+            addresses = [
+                at + skips[slot] for at, (slot, _) in zip(addresses, self._operands, strict=True)
+            ]
         alignment = math.gcd(self._widest, *itertools.compress(addresses, self._is_full_size))
         run, allocate = self._ready.get(alignment) or self._prepare(alignment, stream)
 

@@ -73,7 +73,7 @@ def _sample(work: Work, layout: Layout) -> dict[str, np.ndarray]:
 
 
 def _try_work(work: Work, layout: Layout) -> str | None:
-    row, arrays = replace(work.operation, is_bundled=False), _sample(work, layout)
+    row, arrays = replace(work.operation, is_bundled=False, per_ghost=()), _sample(work, layout)
     settings = {name: 0.25 + 0.1 * at for at, name in enumerate(row.settings)}
     on_cpu = {name: array.copy() for name, array in arrays.items()}
     expected = on_cpu | _engine.run(row, on_cpu | settings | {"out": None}, 1)

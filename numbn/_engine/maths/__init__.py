@@ -1,6 +1,6 @@
 """The mathematics of each operation, and the table that tells a back end how to run it."""
 
-from . import fusion, operations, reals, sums, synchronized
+from . import family, fusion, operations, reals, sums, synchronized
 from .activations import ACTIVATIONS
 from .fusion import PLAIN, Fusion, fused
 from .operations import Names, Operation, Role, absent_value, picker
@@ -21,6 +21,7 @@ __all__ = [
     "Routines",
     "Stage",
     "absent_value",
+    "family",
     "fused",
     "fusion",
     "operations",

@@ -16,7 +16,7 @@ class Activation(NamedTuple):
     curvature: Callable[[Real], Real] | None = None  # φ″(z), unless that is 0
 
 
-def _clamp(z: Real, low: float, high: float) -> Real:
+def clamp(z: Real, low: Real, high: Real) -> Real:
     z = where(z < low, low, z)
     return where(z > high, high, z)
 
@@ -50,7 +50,7 @@ ACTIVATIONS = {
         lambda g, z, _: where(z <= 0.0, 0.0, g),
     ),
     "relu6": Activation(
-        lambda z, _: _clamp(z, 0.0, 6.0),
+        lambda z, _: clamp(z, 0.0, 6.0),
         lambda g, z, _: where((z <= 0.0) | (z >= 6.0), 0.0, g),
     ),
     "leaky_relu": Activation(
@@ -58,7 +58,7 @@ ACTIVATIONS = {
         lambda g, z, slope: where(z > 0.0, g, g * slope),
     ),
     "hardswish": Activation(
-        lambda z, _: z * (_clamp(z + 3.0, 0.0, 6.0) * (1 / 6)),
+        lambda z, _: z * (clamp(z + 3.0, 0.0, 6.0) * (1 / 6)),
         lambda g, z, _: where(z <= -3.0, 0.0, where(z < 3.0, g * (z * (1 / 3) + 0.5), g)),
         lambda z: where(abs(z) < 3.0, 0.0 * z + 1 / 3, 0.0),
     ),

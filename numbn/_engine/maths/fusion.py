@@ -14,7 +14,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from . import formulas
+from . import family, formulas
 from .activations import ACTIVATIONS, Activation
 from .operations import Formula, Operation
 from .reals import Real
@@ -28,6 +28,8 @@ class Fusion(NamedTuple):
     has_residual: bool = False
     has_mask: bool = False
     is_gated_by_y: bool = False  # ReLU's gradients may be given y in the residual's place
+    is_renormalized: bool = False
+    has_ghosts: bool = False
 
     @property
     def is_curved(self) -> bool:
@@ -83,6 +85,10 @@ def fused(plain: Operation, fusion: Fusion) -> Operation:
 def _fused(plain: Operation, fusion: Fusion) -> Operation:
     if fusion == PLAIN:
         return plain
+    if fusion.has_ghosts:
+        return family.in_ghosts(_fused(plain, fusion._replace(has_ghosts=False)))
+    if fusion.is_renormalized:
+        return family.renormalized(_fused(plain, fusion._replace(is_renormalized=False)))
     row = replace(plain, activation=fusion.activation, is_masked=fusion.has_mask)
     if fusion.activation:
         row = replace(row, settings=(*row.settings, "slope"))
@@ -145,8 +151,9 @@ def add_gmean2_gvar2(gmean: Real, gvar: Real, gmean2: Real, gvar2: Real) -> Name
 
 
 @functools.cache
-def adding(backward: Operation, has_mask: bool) -> Operation:
-    """A plain backward pass that adds its gradients to those of a second order."""
+def adding(plain: Operation, fusion: Fusion) -> Operation:
+    """A backward pass with no activation, which adds its gradients to those of a second order."""
+    backward = fused(plain, fusion._replace(activation=None, has_residual=False))
     is_fixed = "gmean" in backward.results
     return replace(
         backward,
@@ -156,5 +163,5 @@ def adding(backward: Operation, has_mask: bool) -> Operation:
         solve=(*backward.solve, add_ggamma2, *_if(is_fixed, add_gmean2_gvar2)),
         map=(*backward.map, add_gx2),
         in_place="gx2",
-        is_masked=has_mask,
+        per_ghost=(*backward.per_ghost, *["ggamma2"] * fusion.has_ghosts),
     )

@@ -30,7 +30,7 @@ class Role(enum.IntEnum):
     FULL_SIZE = 0
     PER_CHANNEL = 1
     STATISTIC = 2  # per channel, and float64 whatever the user's types are
-    OTHER = 3  # the mask, and a bundle of statistics
+    OTHER = 3  # the mask, and per-channel arrays with several rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,16 +54,18 @@ class Operation:
     activation: str | None = None
     is_masked: bool = False
     is_bundled: bool = False  # are the stats the rows of one array, named "stats"?
+    per_ghost: Names = ()  # which given arrays or results have a row for each ghost batch
+    updated_later: Names = ()  # given arrays that the same call goes on to rewrite
 
     @cached_property
     def arguments(self) -> Names:
         """The arrays that a caller passes. Those that are written come last."""
         read = *self.inputs, *["mask"] * self.is_masked, *self.carriers(self.given)
-        return *read, *self.written
+        return tuple(dict.fromkeys((*read, *self.written)))
 
     @cached_property
     def written(self) -> Names:
-        return *self.updated, *["out"] * bool(self.in_place)
+        return *self.updated, *self.updated_later, *["out"] * bool(self.in_place)
 
     def carriers(self, names: Names) -> Names:
         """The arrays that these operands travel in."""
@@ -76,14 +78,14 @@ class Operation:
             dict.fromkeys((*self.inputs, *self.outputs, "out"), Role.FULL_SIZE)
             | dict.fromkeys((*self.given, *self.updated, *self.results), Role.PER_CHANNEL)
             | dict.fromkeys(self.stats, Role.STATISTIC)
-            | dict.fromkeys(("mask", "stats"), Role.OTHER)
+            | dict.fromkeys(("mask", "stats", *self.per_ghost), Role.OTHER)
         )
 
     @cached_property
     def new_results(self) -> tuple[tuple[str, bool], ...]:
         """The per-channel arrays that a call makes, each with whether it holds statistics."""
         names = self.carriers(self.results)
-        return tuple((name, self.roles[name] is not Role.PER_CHANNEL) for name in names)
+        return tuple((name, name in (*self.stats, "stats")) for name in names)
 
     @cached_property
     def pick_settings(self) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:

@@ -168,9 +168,10 @@ def test_bounds_are_checked_on_request():
 
         x, each = np.ones((9, 20), "f4"), np.ones(20, "f4")
         arrays = {"x": x, "y": x.copy(), "mean": each, "var": each}
-        cpu.launch(operations.FIXED_FORWARD, x.dtype, x.dtype, (9, 20, 1), arrays, (0.0,))
+        row = operations.FIXED_FORWARD
+        cpu.launch(row, x.dtype, x.dtype, (9, 20, 1, 1, 9), arrays, (0.0,))
         with pytest.raises(IndexError):
-            cpu.launch(operations.FIXED_FORWARD, x.dtype, x.dtype, (10, 20, 1), arrays, (0.0,))
+            cpu.launch(row, x.dtype, x.dtype, (10, 20, 1, 1, 10), arrays, (0.0,))
     """
     run_python(code, NUMBA_BOUNDSCHECK="1")
 
