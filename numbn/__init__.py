@@ -59,10 +59,10 @@ aborts if your own parallel code runs in another thread at the same time.
 A process forked from one that had used these threads, or had loaded GNU OpenMP, computes on one
 thread, since threads do not survive a fork. Spawned processes use them all.
 
-A call compiles the loops that it lacks, and says so if standard error is a terminal. Later processes
-find them in Numba's cache, and a damaged file there is compiled again. Where no folder is writable,
-each process compiles; `NUMBA_CACHE_DIR` names another folder. `NUMBA_DISABLE_JIT=1` is refused,
-since the loops cannot run as Python.
+A call compiles the loops that it lacks, and says so if standard error is a terminal. Later
+processes find them in Numba's cache, and a damaged file there is compiled again. Where no folder is
+writable, each process compiles; `NUMBA_CACHE_DIR` names another folder. `NUMBA_DISABLE_JIT=1` is
+refused, since the loops cannot run as Python.
 
 In `@njit` code
 ---------------

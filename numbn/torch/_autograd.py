@@ -19,7 +19,7 @@ from torch import Tensor
 from .._engine.gpu_support import GpuKernelError
 from . import _composed, _passes, _private, _recompute
 from ._batching import forward_over_batch, over_batch
-from ._calls import LEAVES, PLAIN, SAVED, Call, Maybe, Maybes
+from ._calls import LEAVES, PLAIN, SAVED, Call, OptionalTensors
 from ._operator import BACKWARD, FORWARD, SECOND_ORDER, run_pass
 from ._private import is_eager, is_legacy_batched, shown_as, unwrap_if_dead
 
@@ -32,41 +32,43 @@ def bare_apply(cls: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, cls).apply
 
 
-def _wanted(ctx: Any, gradients: Maybes, first: int = 1) -> Maybes:
+def _wanted(ctx: Any, gradients: OptionalTensors, first: int = 1) -> OptionalTensors:
     """Place `gradients` among the function's arguments from `first`, where they are needed."""
-    found: list[Maybe] = [None] * len(needs := ctx.needs_input_grad)
+    found: list[Tensor | None] = [None] * len(needs := ctx.needs_input_grad)
     for place, gradient in enumerate(gradients, first):
         if needs[place]:
             found[place] = gradient
     return tuple(found)
 
 
-def _sums(left: Maybes, right: Maybes) -> Maybes:
+def _sums(left: OptionalTensors, right: OptionalTensors) -> OptionalTensors:
     return tuple(
         b if a is None else a if b is None else a + b for a, b in zip(left, right, strict=True)
     )
 
 
-def _is_legacy_batch(*tensors: Maybe) -> bool:
+def _is_legacy_batch(*tensors: Tensor | None) -> bool:
     """`is_grads_batched` has a `vmap` of its own, which autograd functions cannot join."""
     return any(tensor is not None and is_legacy_batched(tensor) for tensor in tensors)
 
 
 def _composed_pass(
-    function: Callable[..., Maybes], call: Call, saved: Maybes
-) -> Callable[..., Maybes]:
+    function: Callable[..., OptionalTensors], call: Call, saved: OptionalTensors
+) -> Callable[..., OptionalTensors]:
     if call.group is not None:
         raise NotImplementedError("a synchronized batch norm has derivatives to the second order")
     return functools.partial(function, call, saved[_MASK])
 
 
-def gradient(call: Call, gy: Tensor, *saved: Maybe) -> Maybes:
+def gradient(call: Call, gy: Tensor, *saved: Tensor | None) -> OptionalTensors:
     if _is_legacy_batch(gy):
         return _composed_pass(_composed.backward, call, saved)(gy, *saved[:_MASK])
     return Gradient.apply(call, gy, *saved)
 
 
-def second_order(call: Call, gy: Maybe, saved: Maybes, cotangents: Maybes) -> Maybes:
+def second_order(
+    call: Call, gy: Tensor | None, saved: OptionalTensors, cotangents: OptionalTensors
+) -> OptionalTensors:
     if _is_legacy_batch(gy, *cotangents):
         return _composed_pass(_composed.second_order, call, saved)(gy, *saved[:_MASK], *cotangents)
     return SecondOrder.apply(call, gy, *saved, *cotangents)
@@ -97,7 +99,7 @@ class _Pass(torch.autograd.Function):
         return results, tuple(axes)
 
 
-def _as_tangents(ctx: Any, found: Maybes) -> Maybes:
+def _as_tangents(ctx: Any, found: OptionalTensors) -> OptionalTensors:
     """Give each result a tangent of its own type, as PyTorch requires."""
     x = ctx.saved_tensors[1]
     return tuple(
@@ -106,7 +108,7 @@ def _as_tangents(ctx: Any, found: Maybes) -> Maybes:
     )
 
 
-def saved_by(ctx: Any) -> Maybes:
+def saved_by(ctx: Any) -> OptionalTensors:
     """Return what a forward pass saved, in the order of SAVED."""
     x, gamma, beta, mean, var, residual, mask, stats = ctx.saved_tensors
     residual = residual.detach() if ctx.call.saves_y else residual
@@ -114,8 +116,14 @@ def saved_by(ctx: Any) -> Maybes:
 
 
 def _to_save(
-    call: Call, y: Tensor, stats: Maybe, x: Maybe, gamma: Maybe, beta: Maybe, *others: Maybe
-) -> Maybes:
+    call: Call,
+    y: Tensor,
+    stats: Tensor | None,
+    x: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    *others: Tensor | None,
+) -> OptionalTensors:
     """Keep only what the gradients depend on, so that the rest may be freed or changed."""
     mean, var, residual, mask = others
     if call.training:
@@ -127,7 +135,7 @@ def _to_save(
     return x, gamma, beta, mean, var, residual, mask, stats
 
 
-def _first_order(options: tuple[Any, ...], gy: Tensor, *saved: Maybe) -> Maybes:
+def _first_order(options: tuple[Any, ...], gy: Tensor, *saved: Tensor | None) -> OptionalTensors:
     call = Call(*options)
     if call.has_residual and not (call.activation or call.has_mask):
         return *gradient(call.plain, gy, *saved)[:-1], gy
@@ -138,7 +146,7 @@ _first_order_in_graph = torch.compiler.allow_in_graph(_first_order)
 _first_order_outside = torch.compiler.disable(lambda *arguments: _first_order(*arguments))
 
 
-def leaf_gradients(ctx: Any, call: Call, gy: Maybe) -> Maybes:
+def leaf_gradients(ctx: Any, call: Call, gy: Tensor | None) -> OptionalTensors:
     if gy is None:
         return _NO_LEAVES
     if torch.compiler.is_dynamo_compiling():  # compiled autograd
@@ -152,7 +160,7 @@ class Normalize(_Pass):
     """The forward pass in the form that every transform of PyTorch can follow."""
 
     @staticmethod
-    def forward(call: Call, *tensors: Maybe) -> Maybes:
+    def forward(call: Call, *tensors: Tensor | None) -> OptionalTensors:
         return run_pass(FORWARD, call, *tensors)
 
     @staticmethod
@@ -167,11 +175,11 @@ class Normalize(_Pass):
             ctx.mark_non_differentiable(stats)
 
     @staticmethod
-    def backward(ctx: Any, gy: Maybe, _: None) -> Maybes:
+    def backward(ctx: Any, gy: Tensor | None, _: None) -> OptionalTensors:
         return _wanted(ctx, leaf_gradients(ctx, ctx.call, gy))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Maybe) -> Maybes:
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> OptionalTensors:
         return second_order(ctx.call, None, saved_by(ctx), tangents[:_MASK])[0], None
 
     @classmethod
@@ -186,7 +194,14 @@ class Direct(torch.autograd.Function):
     """`Normalize` for the usual call, where only ordinary autograd is at work. It costs less."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, x: Tensor, gamma: Maybe, beta: Maybe, *others: Maybe) -> Any:
+    def forward(
+        ctx: Any,
+        call: Call,
+        x: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        *others: Tensor | None,
+    ) -> Any:
         y: Any
         y, stats = _passes.forward(call, x, gamma, beta, *others)
         if _recompute.context.recipes is not None:
@@ -200,7 +215,7 @@ class Direct(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, gy: Any) -> Maybes:
+    def backward(ctx: Any, gy: Any) -> OptionalTensors:
         call = ctx.call
         is_last = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
         is_direct = is_last and type(gy) in PLAIN and not is_legacy_batched(gy) and is_eager()
@@ -236,7 +251,7 @@ class Frozen(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, gy: Tensor) -> Maybes:
+    def backward(ctx: Any, gy: Tensor) -> OptionalTensors:
         (scale, gate), activation = ctx.saved_tensors, ctx.call.activation
         if activation == "relu":
             gy = torch.ops.aten.threshold_backward(gy, gate, 0)
@@ -251,18 +266,18 @@ apply_direct, apply_frozen = bare_apply(Direct), bare_apply(Frozen)
 @shown_as("Gradient")
 class Gradient(_Pass):
     @staticmethod
-    def forward(call: Call, *tensors: Maybe) -> Maybes:
+    def forward(call: Call, *tensors: Tensor | None) -> OptionalTensors:
         return run_pass(BACKWARD, call, *tensors)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Maybe) -> Maybes:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> OptionalTensors:
         gy, *saved = ctx.saved_tensors
         if torch.compiler.is_dynamo_compiling():
             return _wanted(ctx, _second_order_outside(ctx.call, gy, tuple(saved), cotangents))
         return _wanted(ctx, second_order(ctx.call, gy, tuple(saved), cotangents))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_gy: Maybe, *of_saved: Maybe) -> Maybes:
+    def jvp(ctx: Any, _: None, of_gy: Tensor | None, *of_saved: Tensor | None) -> OptionalTensors:
         gy, *saved = ctx.saved_tensors
         found = second_order(ctx.call, gy, tuple(saved), of_saved[:_MASK])[1:]
         if of_gy is not None:
@@ -273,12 +288,14 @@ class Gradient(_Pass):
 _second_order_outside = torch.compiler.disable(second_order)
 
 
-def _taken_apart(tensors: Maybes) -> tuple[Maybe, Maybes, Maybes]:
+def _taken_apart(
+    tensors: OptionalTensors,
+) -> tuple[Tensor | None, OptionalTensors, OptionalTensors]:
     """Split the arguments of a second order into gy, the saved tensors and the cotangents."""
     return tensors[0], tensors[1 : 1 + len(SAVED)], tensors[1 + len(SAVED) :]
 
 
-def _is_awaited(ctx: Any, first: Maybes) -> bool:
+def _is_awaited(ctx: Any, first: OptionalTensors) -> bool:
     """Will the running backward pass use the gradient of any of the `first` tensors?"""
     present = sum(tensor is not None for tensor in first)
     try:
@@ -291,12 +308,12 @@ def _is_awaited(ctx: Any, first: Maybes) -> bool:
 @shown_as("SecondOrder")
 class SecondOrder(_Pass):
     @staticmethod
-    def forward(call: Call, *tensors: Maybe) -> Maybes:
+    def forward(call: Call, *tensors: Tensor | None) -> OptionalTensors:
         return run_pass(SECOND_ORDER, call, *tensors)
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, of_ggy: Maybe, *of_leaves: Maybe) -> Maybes:
+    def backward(ctx: Any, of_ggy: Tensor | None, *of_leaves: Tensor | None) -> OptionalTensors:
         tensors, call = ctx.saved_tensors, ctx.call
         gy, saved, u = _taken_apart(tensors)
         if _is_awaited(ctx, (gy, *saved[:_MASK])):
@@ -310,7 +327,7 @@ class SecondOrder(_Pass):
         return _wanted(ctx, by_u, 2 + len(SAVED))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Maybe) -> Maybes:
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> OptionalTensors:
         gy, saved, u = _taken_apart(ctx.saved_tensors)
         of_gy, of_saved, of_u = _taken_apart(tangents)
         function = _composed_pass(_composed.second_order, ctx.call, saved)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ._calls import LEAVES, Call, Maybe, Maybes
+from ._calls import LEAVES, Call, OptionalTensors
 
 Dims = Sequence[int | None]
 
@@ -23,8 +23,12 @@ def _merged(size: int, tensor: Tensor, dim: int | None) -> Tensor:
 
 
 def over_batch(
-    apply: Callable[..., Maybes], size: int, tensors: Maybes, dims: Dims, mask_at: int
-) -> tuple[Maybes, Dims]:
+    apply: Callable[..., OptionalTensors],
+    size: int,
+    tensors: OptionalTensors,
+    dims: Dims,
+    mask_at: int,
+) -> tuple[OptionalTensors, Dims]:
     """`apply(*tensors)` for each of `size` samples. Returns the results, and their mapped axes."""
     if dims[mask_at] is not None:  # all channels share a mask, so each sample needs its own call
         each_own = [
@@ -48,8 +52,12 @@ def over_batch(
 
 
 def forward_over_batch(
-    apply: Callable[..., Maybes], call: Call, size: int, tensors: Maybes, dims: Dims
-) -> tuple[Maybes, Dims]:
+    apply: Callable[..., OptionalTensors],
+    call: Call,
+    size: int,
+    tensors: OptionalTensors,
+    dims: Dims,
+) -> tuple[OptionalTensors, Dims]:
     """The same for a forward pass, whose running statistics must get their new values."""
     places, mask_at = (LEAVES.index("mean"), LEAVES.index("var")), len(LEAVES)
     if not call.training or tensors[places[0]] is None:
@@ -62,7 +70,7 @@ def forward_over_batch(
             "torch.func.replace_all_batch_norm_modules_"
         )
 
-    def also_running(*given: Maybe) -> Maybes:
+    def also_running(*given: Tensor | None) -> OptionalTensors:
         own = [
             each.clone() if at in places and each is not None else each
             for at, each in enumerate(given)

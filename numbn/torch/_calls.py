@@ -8,8 +8,7 @@ from torch import Tensor
 from .._engine.maths import Fusion
 from ._private import suggest_memory_format
 
-Maybe = Tensor | None
-Maybes = tuple[Maybe, ...]
+OptionalTensors = tuple[Tensor | None, ...]
 
 # The tensors that a norm is differentiated by. Gradients, cotangents and tangents go in this order.
 LEAVES = "x", "gamma", "beta", "mean", "var", "residual"

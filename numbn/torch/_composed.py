@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._calls import LEAVES, Call, Maybe, Maybes
+from ._calls import LEAVES, Call, OptionalTensors
 
 
 def activate(z: Tensor, activation: str, slope: float) -> Tensor:
@@ -109,7 +109,9 @@ def by_pytorch(
 # The passes, which take what the kernels' do and can be differentiated again
 
 
-def pull_back(function: Callable[..., Maybes], point: Maybes, cotangents: Maybes) -> Maybes:
+def pull_back(
+    function: Callable[..., OptionalTensors], point: OptionalTensors, cotangents: OptionalTensors
+) -> OptionalTensors:
     """The gradients of a function's arguments, of which any may be None, as may any result."""
     places = [place for place, tensor in enumerate(point) if tensor is not None]
 
@@ -127,7 +129,9 @@ def pull_back(function: Callable[..., Maybes], point: Maybes, cotangents: Maybes
     return tuple(map(found.get, range(len(point))))
 
 
-def push_forward(function: Callable[..., Maybes], point: Maybes, tangents: Maybes) -> Maybes:
+def push_forward(
+    function: Callable[..., OptionalTensors], point: OptionalTensors, tangents: OptionalTensors
+) -> OptionalTensors:
     """By two reverse passes, since forward mode does not nest."""
     zeros = tuple(
         None if result is None else torch.zeros_like(result) for result in function(*point)
@@ -135,7 +139,7 @@ def push_forward(function: Callable[..., Maybes], point: Maybes, tangents: Maybe
     return pull_back(lambda *cotangents: pull_back(function, point, cotangents), zeros, tangents)
 
 
-def _complete(call: Call, leaves: Maybes) -> Maybes:
+def _complete(call: Call, leaves: OptionalTensors) -> OptionalTensors:
     """A gradient is wanted of some leaves that it does not depend on, and that were not saved."""
     x, gamma, beta, mean, var, residual = leaves
     assert x is not None
@@ -146,12 +150,19 @@ def _complete(call: Call, leaves: Maybes) -> Maybes:
     return x, gamma, beta, mean, var, residual
 
 
-def backward(call: Call, mask: Maybe, gy: Maybe, *leaves: Maybe) -> Maybes:
+def backward(
+    call: Call, mask: Tensor | None, gy: Tensor | None, *leaves: Tensor | None
+) -> OptionalTensors:
     activation = "" if call.saves_y else call.activation or ""
 
     def forward(
-        x: Tensor, gamma: Maybe, beta: Maybe, mean: Maybe, var: Maybe, residual: Maybe
-    ) -> Maybes:
+        x: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        mean: Tensor | None,
+        var: Tensor | None,
+        residual: Tensor | None,
+    ) -> OptionalTensors:
         options = call.training, 0.0, call.eps, activation, call.slope
         y = by_pytorch(x, mean, var, gamma, beta, *options, residual, mask, spelled_out=True)
         return (torch.where(residual <= 0, 0.0, y) if call.saves_y and residual is not None else y,)
@@ -159,7 +170,9 @@ def backward(call: Call, mask: Maybe, gy: Maybe, *leaves: Maybe) -> Maybes:
     return pull_back(forward, _complete(call, leaves), (gy,))
 
 
-def second_order(call: Call, mask: Maybe, gy: Maybe, *tensors: Maybe) -> Maybes:
+def second_order(
+    call: Call, mask: Tensor | None, gy: Tensor | None, *tensors: Tensor | None
+) -> OptionalTensors:
     """Of gy, the leaves, and their gradients' cotangents."""
     leaves, cotangents = tensors[: len(LEAVES)], tensors[len(LEAVES) :]
     gy = torch.zeros_like(leaves[0]) if gy is None else gy  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from .._engine.gpu_support import GpuKernelError
 from .._engine.maths import Fusion, fused, operations
 from .._engine.view import ghost_count
 from . import _composed, _devices, _functional, _passes, _private
-from ._calls import PLAIN, Call, Maybe, Maybes
+from ._calls import PLAIN, Call, OptionalTensors
 from ._functional import Activated, Tensors
 from ._recompute import pack
 
@@ -61,10 +61,10 @@ def normalize(
 
 def _spelled_out(
     x: Tensor,
-    gamma: Maybe,
-    beta: Maybe,
-    residual: Maybe,
-    mask: Maybe,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
     eps: float,
     activation: Activated,
     ghost: int | None,
@@ -106,7 +106,9 @@ def _spelled_out(
 
 class _OnKernels(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, renorm: Limits, ghost: int | None, *tensors: Maybe) -> Tensor:
+    def forward(
+        ctx: Any, call: Call, renorm: Limits, ghost: int | None, *tensors: Tensor | None
+    ) -> Tensor:
         x, gamma, beta, _, _, residual, _ = tensors
         named = _passes.forward_arguments(call, *tensors) | {"renorm": renorm, "ghost": ghost}
         added = passes.with_family(Fusion(call.activation, call.has_residual, call.has_mask), named)
@@ -118,7 +120,7 @@ class _OnKernels(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, gy: Tensor) -> Maybes:
+    def backward(ctx: Any, gy: Tensor) -> OptionalTensors:
         leaves, call, found, gradients = ctx.saved_tensors, ctx.call, ctx.found, None
         is_last = not (
             is_dynamo_compiling() or torch.is_grad_enabled() or _private.is_legacy_batched(gy)
@@ -136,7 +138,7 @@ class _OnKernels(torch.autograd.Function):
         def corrections(mean: Tensor, _: Tensor, ghosts: slice) -> list[Tensor]:
             return [found[name].reshape(-1, mean.shape[1])[ghosts] for name in ("ratio", "offset")]
 
-        def forward(*leaves: Any) -> Maybes:
+        def forward(*leaves: Any) -> OptionalTensors:
             options = found.get("mask"), call.eps, (call.activation, call.slope), found.get("ghost")
             return (_spelled_out(*leaves, *options, "ratio" in found and corrections),)
 

@@ -11,7 +11,7 @@ from .._engine.checks import Activation
 from .._engine.gpu_support import GpuKernelError
 from . import _composed, _devices, _passes, _private
 from ._autograd import Normalize, apply_direct, apply_frozen
-from ._calls import PLAIN, Call, Maybe
+from ._calls import PLAIN, Call
 from ._private import has_storage, is_direct, is_profiling
 from ._recompute import pack
 
@@ -67,7 +67,7 @@ def normalize(
     eps: float,
     activation: Activated,
     is_known_direct: bool = False,
-    batches: Maybe = None,
+    batches: Tensor | None = None,
 ) -> Tensor:
     """Normalize by the shortest way that can serve this call.
 
@@ -145,12 +145,12 @@ def by_pytorch(
     return _composed.by_pytorch(x, mean, var, gamma, beta, *options, residual, mask, spelled_out)
 
 
-def _transformable(call: Call, *tensors: Maybe) -> Tensor:
+def _transformable(call: Call, *tensors: Tensor | None) -> Tensor:
     return _as_one_node(tuple(call), *tensors)
 
 
 @torch.compiler.allow_in_graph
-def _as_one_node(options: tuple[Any, ...], *tensors: Maybe) -> Tensor:
+def _as_one_node(options: tuple[Any, ...], *tensors: Tensor | None) -> Tensor:
     """Normalize in the way that every transform can follow. The compiler does not look inside."""
     call = Call(*options)
     if not _private.has_nested_tangents():

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from .._engine.gpu_support import GpuKernelError
 from . import _composed, _devices, _passes, _private, _synchronized
-from ._calls import LEAVES, PLAIN, SAVED, Call, Maybe, Maybes, memory_format_of
+from ._calls import LEAVES, PLAIN, SAVED, Call, OptionalTensors, memory_format_of
 
 FORWARD, BACKWARD, SECOND_ORDER = "forward", "backward", "second_order"
 _RUNNING = slice(LEAVES.index("mean"), LEAVES.index("var") + 1)
 
 
-def run_pass(name: str, call: Call, *tensors: Maybe) -> Maybes:
+def run_pass(name: str, call: Call, *tensors: Tensor | None) -> OptionalTensors:
     if call.group is not None:
         return getattr(_synchronized, name)(call, *tensors)
     is_plain = all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
@@ -32,7 +32,7 @@ def run_pass(name: str, call: Call, *tensors: Maybe) -> Maybes:
     return tuple(found[:2] if name == FORWARD else found)
 
 
-def _on_kernels(name: str, call: Call, *tensors: Maybe) -> Maybes:
+def _on_kernels(name: str, call: Call, *tensors: Tensor | None) -> OptionalTensors:
     """Run a pass. If a GPU's kernel for a gradient fails, PyTorch's arithmetic takes its place."""
     try:
         return getattr(_passes, name)(call, *tensors)
@@ -44,7 +44,9 @@ def _on_kernels(name: str, call: Call, *tensors: Maybe) -> Maybes:
     return getattr(_composed, name)(call, mask, gy, *leaves, *tensors[1 + len(SAVED) :])
 
 
-def _models(name: str, call: Call, tensors: Maybes) -> list[tuple[Tensor, torch.dtype] | None]:
+def _models(
+    name: str, call: Call, tensors: OptionalTensors
+) -> list[tuple[Tensor, torch.dtype] | None]:
     """For each result of a pass, a tensor of its shape, and its type. A forward pass also returns
     new running statistics: an operator with side effects is harder on the compiler."""
     gy, x, _, _, mean, var = (None, *tensors)[:6] if name == FORWARD else tensors[:6]

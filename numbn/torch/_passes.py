@@ -13,7 +13,7 @@ from .. import _engine as engine
 from .._engine import Named, cpu, passes
 from .._engine.arrays.torch import run_dense
 from .._engine.maths import Fusion, Operation, fused, fusion, operations
-from ._calls import LEAVES, SAVED, Call, Maybe, Maybes, order_of
+from ._calls import LEAVES, SAVED, Call, OptionalTensors, order_of
 from ._private import is_zero_tensor
 
 STATS = "mean", "remainder", "r", "var", "scale", "shift"
@@ -41,7 +41,7 @@ def run(operation: Operation, named: Named) -> dict[str, Tensor]:
     return engine.run(operation, {**named, **stored}, 1, order_of(named["x"]))
 
 
-def _stored(tensor: Maybe) -> Maybe:
+def _stored(tensor: Tensor | None) -> Tensor | None:
     """Autograd may pass a gradient that is only marked as zero or negated, and not stored so."""
     is_marked = tensor is not None and (tensor.is_neg() or is_zero_tensor(tensor))
     return tensor.clone() if is_marked else tensor  # type: ignore[union-attr]
@@ -56,13 +56,13 @@ def rows_of(call: Call) -> passes.Passes:
     return passes.TRAINING if call.training else passes.FIXED
 
 
-def named(call: Call, names: tuple[str, ...], tensors: Maybes) -> dict[str, object]:
+def named(call: Call, names: tuple[str, ...], tensors: OptionalTensors) -> dict[str, object]:
     found: dict[str, object] = {"eps": call.eps, "slope": call.slope, "out": None}
     found.update(zip(names, tensors))  # noqa: B905 (a keyword costs time)
     return found
 
 
-def forward_arguments(call: Call, *tensors: Maybe) -> dict[str, object]:
+def forward_arguments(call: Call, *tensors: Tensor | None) -> dict[str, object]:
     """Of the leaves and the mask."""
     x, gamma, beta, mean, var, residual, mask = tensors
     return {
@@ -81,30 +81,30 @@ def _row(
     return _for_tensors(fused(getattr(rows_of(call), name), call.fusion))
 
 
-def forward(call: Call, *tensors: Maybe) -> Maybes:
+def forward(call: Call, *tensors: Tensor | None) -> OptionalTensors:
     """y, and in training the statistics."""
     row = _row("forward", call.training, call.activation, call.has_residual, call.has_mask)
     found = run(row, forward_arguments(call, *tensors))
     return found["y"], found.get("stats")
 
 
-def repeat(call: Call, *saved: Maybe) -> Tensor:
+def repeat(call: Call, *saved: Tensor | None) -> Tensor:
     """y from the statistics, with no side effect."""
     row = _for_tensors(fused(_REPEAT if call.training else operations.FIXED_FORWARD, call.fusion))
     return run(row, named(call, SAVED, saved))["y"]
 
 
-def backward(call: Call, gy: Maybe, *saved: Maybe) -> Maybes:
+def backward(call: Call, gy: Tensor | None, *saved: Tensor | None) -> OptionalTensors:
     """The gradient of each leaf."""
     row = _row("backward", call.training, call.activation, call.has_residual, call.has_mask)
     return gradients(run(row, named(call, _OF_BACKWARD, (gy, *saved))))
 
 
-def gradients(found: dict[str, Tensor]) -> Maybes:
+def gradients(found: dict[str, Tensor]) -> OptionalTensors:
     return tuple(map(found.get, _GRADIENTS))
 
 
-def second_order(call: Call, gy: Maybe, *tensors: Maybe) -> Maybes:
+def second_order(call: Call, gy: Tensor | None, *tensors: Tensor | None) -> OptionalTensors:
     """The gradients of gy and of each leaf, from what was saved and a cotangent for each leaf."""
     arguments, added = named(call, ("gy", *SAVED, *COTANGENTS), (gy, *tensors)), call.fusion
     if gy is None:  # a forward-mode derivative
@@ -117,7 +117,7 @@ def second_order(call: Call, gy: Maybe, *tensors: Maybe) -> Maybes:
     return second_gradients(added, passes.second_order(run_row, rows_of(call), added, arguments))
 
 
-def second_gradients(added: Fusion, found: dict[str, Tensor]) -> Maybes:
+def second_gradients(added: Fusion, found: dict[str, Tensor]) -> OptionalTensors:
     """Through a piecewise linear activation, none reaches beta or the residual."""
     *others, q = map(found.get, _SECOND_GRADIENTS)
     return *others, q if added.is_curved and added.has_residual else None

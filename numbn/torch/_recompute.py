@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _passes
-from ._calls import PLAIN, Call, Maybe, Maybes
+from ._calls import PLAIN, Call, OptionalTensors
 from ._private import has_storage, version_of
 
 
@@ -38,7 +38,7 @@ class _Recipe(NamedTuple):
     """How to make one output again. It owns its per-channel values, as the norm's may go."""
 
     call: Call
-    saved: Maybes
+    saved: OptionalTensors
     checksum: int
 
     def make(self) -> Tensor:
@@ -51,7 +51,7 @@ class _Recipe(NamedTuple):
         return y
 
 
-def remember(call: Call, y: Tensor, stats: Maybe, x: Tensor, *others: Maybe) -> Any:
+def remember(call: Call, y: Tensor, stats: Tensor | None, x: Tensor, *others: Tensor | None) -> Any:
     """Note how to make `y` again, and return a weak reference to its storage.
 
     An output is held after all if making it again would take the block before, through a residual,

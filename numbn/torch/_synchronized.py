@@ -14,11 +14,11 @@ from torch import Tensor
 from .._engine.maths import Fusion, Operation, fused, fusion, operations, synchronized
 from .._engine.maths.sums import MomentSums, average
 from . import _passes
-from ._calls import SAVED, Call, Maybe, Maybes
+from ._calls import SAVED, Call, OptionalTensors
 from ._passes import COTANGENTS, STATS, run
 
 
-def forward(call: Call, *tensors: Maybe) -> Maybes:
+def forward(call: Call, *tensors: Tensor | None) -> OptionalTensors:
     named = _passes.forward_arguments(call, *tensors)
     own = run(fused(operations.MOMENTS, Fusion(has_mask=call.has_mask)), named)
     rows = torch.stack([own[name] for name in operations.MOMENTS.results])
@@ -38,7 +38,7 @@ def forward(call: Call, *tensors: Maybe) -> Maybes:
     return found["y"], torch.stack([found[name] for name in STATS])
 
 
-def _named(call: Call, names: tuple[str, ...], tensors: Maybes) -> dict[str, Any]:
+def _named(call: Call, names: tuple[str, ...], tensors: OptionalTensors) -> dict[str, Any]:
     named: dict[str, Any] = _passes.named(call, names, tensors)
     return named | dict(zip(STATS, named["stats"], strict=True))
 
@@ -56,12 +56,12 @@ def _backward(call: Call, whole: Operation, named: dict[str, Any]) -> dict[str, 
     return found | {"ggamma": own["sum_gh"], "gbeta": own["sum_g"]}
 
 
-def backward(call: Call, gy: Maybe, *saved: Maybe) -> Maybes:
+def backward(call: Call, gy: Tensor | None, *saved: Tensor | None) -> OptionalTensors:
     named = _named(call, ("gy", *SAVED), (gy, *saved))
     return _passes.gradients(_backward(call, fused(operations.BACKWARD, call.fusion), named))
 
 
-def second_order(call: Call, gy: Maybe, *tensors: Maybe) -> Maybes:
+def second_order(call: Call, gy: Tensor | None, *tensors: Tensor | None) -> OptionalTensors:
     named = _named(call, ("gy", *SAVED, *COTANGENTS), (gy, *tensors))
     whole = fused(operations.SECOND_ORDER, call.fusion)
     own = run(synchronized.first_half(whole), named)

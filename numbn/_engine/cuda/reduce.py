@@ -11,7 +11,7 @@ precision, and only one thread for each of its places uses float64. The digits a
   identity turns the block's sums into the ones wanted, in float64.
 - A block whose products leave float32's range adds its values again in float64.
 
-Shared memory holds three tables: each place's gauges, its origin, and the rows that are merged.
+Shared memory holds three tables: each place's centres, its origin, and the rows that are merged.
 """
 
 import functools
@@ -77,13 +77,13 @@ class Reader(NamedTuple):
 
 
 @device_function
-def _prepared(reader: Reader, inputs: Reals, gauges: Reals) -> Reals:
-    return gpu.run(reader.prepare, inputs, gauges, reader.settings)[:-1]  # without the pivot
+def _prepared(reader: Reader, inputs: Reals, centres: Reals) -> Reals:
+    return gpu.run(reader.prepare, inputs, centres, reader.settings)[:-1]  # without the pivot
 
 
 @device_function
-def _value_at(reader: Reader, gauges: Reals, index: int) -> Reals:
-    return _prepared(reader, gpu.load(reader.inputs, (index,), (0,))[0][0], gauges)
+def _value_at(reader: Reader, centres: Reals, index: int) -> Reals:
+    return _prepared(reader, gpu.load(reader.inputs, (index,), (0,))[0][0], centres)
 
 
 # The origin
@@ -100,10 +100,10 @@ def _distance(exists: bool, first: Real, second: Real) -> Real:
 
 
 @device_function
-def _sample(reader: Reader, zero: Real, gauges: Reals, indexes: tuple[int, int, int]) -> Reals:
+def _sample(reader: Reader, zero: Real, centres: Reals, indexes: tuple[int, int, int]) -> Reals:
     """A weight, which is 0 if the slot has no values, then the medians, and then the spreads."""
     exists = indexes[0] >= 0
-    first, second, third = gpu.each(_value_at, (reader, gauges), indexes)
+    first, second, third = gpu.each(_value_at, (reader, centres), indexes)
     weight = _ONE if exists else zero
     medians = gpu.each(_median, (exists,), first, second, third)
     return weight, *(medians + gpu.each(_distance, (exists,), first, third))
@@ -150,12 +150,12 @@ def _pack_totals(
     reader: Reader,
     terms: Routine,
     zero: Real,
-    gauges: tuple[Reals, ...],
+    centres: tuple[Reals, ...],
     origins: tuple[Reals, ...],
     valid: tuple[bool, ...],
     pack: tuple[Reals, ...],
 ) -> tuple[Totals, ...]:
-    values = gpu.each(_prepared, (reader,), pack, gauges)
+    values = gpu.each(_prepared, (reader,), pack, centres)
     return gpu.each(_totals_of, (terms, zero), valid, values, origins)
 
 
@@ -195,7 +195,7 @@ def _widened(values: Reals) -> Reals:
 def _sum_slowly(
     reader: Reader,
     terms: Routine,
-    gauges: Reals,
+    centres: Reals,
     origin: Reals,
     tiling: Tiling,
     walk: Walk,
@@ -211,7 +211,7 @@ def _sum_slowly(
         index, cursor = advance(pace, cursor)
         for lane in lanes:
             if masking.counts(mask, step, lane):
-                values = _widened(_value_at(reader, gauges, index + lane))
+                values = _widened(_value_at(reader, centres, index + lane))
                 row = gpu.plus(row, _row(_totals_of(terms, 0.0, True, values, origin)))
     return row
 
@@ -226,10 +226,10 @@ def _about_pivot(
     terms: Routine, count: Real, deviations: Reals, sums: Reals, origin: Reals, pivot: Real
 ) -> Reals:
     """The count and Σterms(values, pivot), from the sums about the origin."""
-    centre = gpu.each(_scaled, (1.0 / max(count, 1.0),), deviations)
+    offsets = gpu.each(_scaled, (1.0 / max(count, 1.0),), deviations)
     # x meets its pivot before its mean deviation, which a large origin would swallow.
-    means = centre[:1] + gpu.plus(origin, centre)[1:]
-    change = gpu.minus(gpu.run(terms, (*means, pivot - origin[0])), gpu.run(terms, (*centre, 0.0)))
+    means = offsets[:1] + gpu.plus(origin, offsets)[1:]
+    change = gpu.minus(gpu.run(terms, (*means, pivot - origin[0])), gpu.run(terms, (*offsets, 0.0)))
     return count, *gpu.plus(sums, gpu.each(_scaled, (count,), change))
 
 
@@ -259,14 +259,14 @@ def shared_bytes(prepare: Stage, terms: Routine, layout: Layout) -> int:
 
 
 @functools.cache
-def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant) -> Source:
-    """Without a `gauge` the mean is still to be found, and a block's origin is its pivot."""
+def source(centring: Stage | None, prepare: Stage, terms: Routine, variant: Variant) -> Source:
+    """Without a `centring` the mean is still to be found, and a block's origin is its pivot."""
     _, element, is_planar, width, is_masked = variant
     lanes, slots, slot_of_lane = variant.positions()
     per_slot, precision = width // len(slots), working(element)
-    preparing, gauging = prepare.routine, gauge.routine if gauge else None
-    finds_mean, is_narrow = gauge is None, precision == "float32"
-    positions = tuple(range(len(gauge.own) if gauge else 0))
+    preparing, of_centres = prepare.routine, centring.routine if centring else None
+    finds_mean, is_narrow = centring is None, precision == "float32"
+    positions = tuple(range(len(centring.own) if centring else 0))
     narrow, origin_of = (to_float32, _coarse) if is_narrow else (to_float64, _as_it_is)
     samples_of, valid_in = masking.ways(is_masked)
     fetches_ahead = variant.inputs == 1  # so that a thread has four loads in flight
@@ -275,21 +275,21 @@ def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant
     values = len(preparing.gives) - 1
     first_term, row_length = 1 + values, 1 + values + len(terms.gives)
     average, add = merging.averaging(1 + 2 * values), merging.adding(row_length)
-    no_gauges, no_values = zeros(precision, len(prepare.own)), zeros(precision, values)
+    no_centres, no_values = zeros(precision, len(prepare.own)), zeros(precision, values)
     no_row, no_wide_row, zero = zeros(precision, row_length), (0.0,) * row_length, no_values[0]
     fields = tuple(range(1 + finds_mean + len(terms.gives)))
 
     @device_function
-    def gauges_of(first_place: int, slot: int) -> Reals:
+    def centres_of(first_place: int, slot: int) -> Reals:
         if finds_mean:
-            return no_gauges
-        return gpu.get_shared(0, first_place + slot, no_gauges)
+            return no_centres
+        return gpu.get_shared(0, first_place + slot, no_centres)
 
     @device_function
-    def find_origins(block: Block, gauges: tuple[Reals, ...]) -> tuple[Reals, ...]:
+    def find_origins(block: Block, centres: tuple[Reals, ...]) -> tuple[Reals, ...]:
         tiling, walk, mask, reader, places, warps, _, at_origins, at_rows = block
         indexes = gpu.each(samples_of, (mask, tiling, walk, per_slot), slots)
-        samples = gpu.each(_sample, (reader, zero), gauges, indexes)
+        samples = gpu.each(_sample, (reader, zero), centres, indexes)
         gpu.each(merging.share, (average, at_rows, tiling.across, len(slots)), slots, samples)
         gpu.barrier()
         place = gpu.thread_in_block()[0]
@@ -317,13 +317,13 @@ def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant
 
     @device_function
     def sum_quickly(
-        block: Block, gauges: tuple[Reals, ...], origins: tuple[Reals, ...]
+        block: Block, centres: tuple[Reals, ...], origins: tuple[Reals, ...]
     ) -> tuple[Totals, ...]:
         """Forward and backward add x in the same order, so they round alike, and the rounding of
         the mean cancels in the gradient."""
-        lane_gauges = gpu.each(member, (gauges, 0), slot_of_lane)
+        lane_centres = gpu.each(member, (centres, 0), slot_of_lane)
         lane_origins = gpu.each(member, (origins, 0), slot_of_lane)
-        common = block.reader, terms, zero, lane_gauges, lane_origins
+        common = block.reader, terms, zero, lane_centres, lane_origins
         totals = gpu.each(_totals_of, (terms, zero, False), origins, origins)
         pace, cursor = start(block.tiling, block.walk)
         while cursor.step < pace.steps:
@@ -341,9 +341,9 @@ def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant
         tiling, walk, mask, reader, places, _, first_place, at_origins, at_rows = block
         slot = 0
         while slot * tiling.across < places:
-            gauges, span = gauges_of(first_place, slot), range(slot, slot + per_slot)
+            centres, span = centres_of(first_place, slot), range(slot, slot + per_slot)
             origin = _widened(gpu.get_shared(at_origins, first_place + slot, no_values))
-            row = _sum_slowly(reader, terms, gauges, origin, tiling, walk, mask, span)
+            row = _sum_slowly(reader, terms, centres, origin, tiling, walk, mask, span)
             merging.share(add, at_rows, tiling.across, len(slots), slot, row)
             slot += 1
 
@@ -361,7 +361,7 @@ def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant
             if finds_mean:
                 partial = _with_own_pivot(count, origin[0], sums)
             else:
-                pivot = np.float64(gauges_of(place, 0)[0])
+                pivot = np.float64(centres_of(place, 0)[0])
                 partial = _about_pivot(terms, count, deviations, sums, origin, pivot)
             position = (walk.chunk * tiling.columns + column) * len(slots) + place
             put_row(partials, fields, position, partial)
@@ -384,16 +384,24 @@ def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant
         reader = Reader(preparing, inputs, settings)
         places, warps = tiling.across * len(slots), gpu.divide(threads, WARP)[0]
         first_place = (thread & (tiling.across - 1)) * len(slots)
-        at_origins = 8 * places * len(no_gauges)
+        at_origins = 8 * places * len(no_centres)
         at_rows = at_origins + 8 * places * values
         block = Block(tiling, walk, mask, reader, places, warps, first_place, at_origins, at_rows)
 
         if not finds_mean:
             solve_places(
-                gauging, narrow, given, positions, tiling, walk, len(slots), spread, channels
+                of_centres,
+                narrow,
+                given,
+                positions,
+                tiling,
+                walk,
+                len(slots),
+                spread,
+                channels,
             )
-        gauges = gpu.each(gauges_of, (first_place,), slots)
-        totals = sum_quickly(block, gauges, find_origins(block, gauges))
+        centres = gpu.each(centres_of, (first_place,), slots)
+        totals = sum_quickly(block, centres, find_origins(block, centres))
         is_wide = False
         if is_narrow:
             out_of_range = gpu.total(gpu.each(_left_float32_range, (is_planar,), totals))
@@ -406,7 +414,7 @@ def source(gauge: Stage | None, prepare: Stage, terms: Routine, variant: Variant
         gpu.barrier()
         keep_partials(block, is_wide, partials)
 
-    others = given_type(gauge), COUNTERS, pointer("float64")
-    names = [each.name for each in (gauging, preparing, terms) if each]
+    others = given_type(centring), COUNTERS, pointer("float64")
+    names = [each.name for each in (of_centres, preparing, terms) if each]
     name = "_".join(["reduce", *names, str(variant)])
     return Source(name, reduce, variant.arguments(len(prepare.settings), *others), is_light)

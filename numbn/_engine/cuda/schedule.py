@@ -32,18 +32,18 @@ class Schedule:
     def __init__(self, work: Work, alignment: int) -> None:
         self._work = work
         operation, outer, channels, inner, operands, _ = work
-        gauge, prepare, terms, merge, solving, mapping = work.routines
+        centring, prepare, terms, merge, solving, mapping = work.routines
         itemsize = operands["x"].dtype.itemsize
         self.layout = layout = tiling.for_data(outer, channels, inner, itemsize, alignment)
         self.launches: list[Launch] = []
 
         if prepare and terms:
             variant, data = self._streamed(prepare)
-            kernel = reduce.source(gauge, prepare, terms, variant)
+            kernel = reduce.source(centring, prepare, terms, variant)
             shared = reduce.shared_bytes(prepare, terms, layout)
-            parameters = *data, *self._given(gauge), "counters", "partials"
+            parameters = *data, *self._given(centring), "counters", "partials"
             self.launches.append(Launch(kernel, layout.blocks, layout.threads, shared, parameters))
-            if not gauge and itemsize < 8:
+            if not centring and itemsize < 8:
                 merge = merging.NARROW_MOMENTS
 
         written = *operation.results, *operation.updated

@@ -48,7 +48,7 @@ class Stage(NamedTuple):
 class Routines(NamedTuple):
     """All the steps of an operation. Those of a step that it lacks are None."""
 
-    gauge: Stage | None  # for `prepare.own`, ahead of the sums. None where the pivot is sampled
+    centring: Stage | None  # for `prepare.own`, ahead of the sums. None where the pivot is sampled
     prepare: Stage | None  # from an element to what the terms take: x first, and the pivot last
     terms: Routine | None
     merge: Routine | None  # from two blocks' sums
@@ -137,7 +137,7 @@ def routines_of(operation: Operation, working: Precision) -> Routines:
         needed = _slice(operation.map, wanted)[1].difference(inputs, settings, constants)
         return tuple(sorted(needed, key=lambda name: (name != "pivot", name)))
 
-    gauge = prepare = terms = merge = mapping = None
+    centring = prepare = terms = merge = mapping = None
     sums: Names = ()
     if reduction := operation.reduction:
         taken = tuple(name for name in _needs(reduction.terms) if name not in constants)
@@ -145,10 +145,10 @@ def routines_of(operation: Operation, working: Precision) -> Routines:
         terms = _routine([reduction.terms], (taken,), _gives(reduction.terms), constants)
         prepare = stage(operation.map, inputs, coefficients(taken), taken)
         if not reduction.finds_mean:
-            gauge = stage(operation.solve, (), given, prepare.own)
+            centring = stage(operation.solve, (), given, prepare.own)
     if operation.outputs:
         mapping = stage(operation.map, inputs, coefficients(operation.outputs), operation.outputs)
 
     found = *operation.results, *operation.updated, *(mapping.own if mapping else ())
     solve = stage(operation.solve, sums, given, found)
-    return Routines(gauge, prepare, terms, merge, solve, mapping)
+    return Routines(centring, prepare, terms, merge, solve, mapping)
