@@ -31,6 +31,7 @@ def train(points, labels, weights, gamma, beta, mean, var):
     """Two hidden layers, each with a norm and a ReLU, and a logistic output."""
     for step in range(STEPS):
         start = step * BATCH_SIZE % len(points)
+        rate = RATE * (1 - step / STEPS)  # so that the running statistics catch up at the end
         inputs, saved = [points[start : start + BATCH_SIZE]], []
         for layer in range(2):
             x = product(inputs[layer], weights[layer])
@@ -56,17 +57,17 @@ def train(points, labels, weights, gamma, beta, mean, var):
                 gradient, ggamma, gbeta = numbn.batch_norm_backward(
                     gradient, x, gamma[layer], stats
                 )
-                descend(gamma[layer], ggamma)
-                descend(beta[layer], gbeta)
+                descend(gamma[layer], ggamma, rate)
+                descend(beta[layer], gbeta, rate)
             gweight = product(inputs[layer].T, gradient)
             gradient = product(gradient, weights[layer].T)
-            descend(weights[layer].ravel(), gweight.ravel())
+            descend(weights[layer].ravel(), gweight.ravel(), rate)
 
 
 @numba.njit(cache=True)
-def descend(parameter, gradient):
+def descend(parameter, gradient, rate):
     for at in range(len(parameter)):
-        parameter[at] -= RATE * gradient[at]
+        parameter[at] -= rate * gradient[at]
 
 
 def main():

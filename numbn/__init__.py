@@ -74,7 +74,8 @@ inside a `prange`. `Stats` and `Moments` pass in and out. The differences are th
 - One value per channel gives no warning.
 - A result is typed as C-contiguous if x is. An array that is not dense in x's order is copied.
 - On the workqueue layer, calls use one thread.
-- A function that Numba has cached holds the kernels of the numbn that it was compiled with.
+- Your function takes the kernels in, so each call in it adds some seconds to its compilation. Use
+  `cache=True`. The cached function keeps the kernels of the numbn that it was compiled with.
 
 On a GPU
 --------

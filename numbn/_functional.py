@@ -153,7 +153,7 @@ def normalize(
     row = row if keep_stats or added.has_ghosts else operations.without_results(row)
     found, view = engine.run_and_view(row, named, axes)
     if added.has_ghosts:
-        passes.pool(operation, added, named, found)
+        passes.pool(passes.over_ghosts, operation, added, named, found)
 
     count = view.count
     if added.has_mask and placement.is_on_host(found["mask"]):  # or counting would have to wait
@@ -212,7 +212,7 @@ def batch_norm_backward(
     added = _add_stats(named, stats)
     found = engine.run(fused(operations.BACKWARD, added), named, stats.channel_axis)
     if added.has_ghosts:
-        passes.add_up(found, "ggamma", "gbeta")
+        passes.add_up(passes.over_ghosts, found, "ggamma", "gbeta")
     gradients = Gradients(found["gx"] if out is None else out, found["ggamma"], found["gbeta"])
     if added.has_residual:
         gradients.residual = found["gresidual"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._common import float_types
 from . import checks
-from .arrays import BOOL, FLOAT32, FLOAT64, Array, Library, Spec, adopt
+from .arrays import BOOL, FLOAT32, FLOAT64, Array, Library, Spec, adopt, run_dense
 from .maths import Operation, Role
 from .view import Axes, View, ghost_view, view_of
 
@@ -30,6 +30,8 @@ def run(
 def run_and_view(
     operation: Operation, named: Named, axes: int | Axes | None, order: Axes | None = None
 ) -> tuple[dict[str, Array], View]:
+    if order is None and (quickly := run_dense(operation, named, axes)):
+        return quickly
     library, arrays = adopt(operation.arguments, named, operation.written)
     checks.required(operation, arrays)
     form_of, x, out = library.form, arrays["x"], arrays.get("out")

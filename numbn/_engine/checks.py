@@ -8,13 +8,12 @@ from typing import Any, NoReturn
 
 from .._common import float_types
 from .arrays import FLOAT32, FLOAT64, Array, Axes, Library, Spec
-from .maths import ACTIVATIONS, Operation, Role
+from .maths import ACTIVATIONS, REQUIRED, Operation, Role
 from .view import View
 
 ChannelAxis = int | Sequence[int] | None
 Activation = str | tuple[str, float] | None
 
-_REQUIRED = ("x", "mean", "var")
 _SLOPED, _USUAL_SLOPE = "leaky_relu", 0.01
 
 
@@ -124,7 +123,7 @@ def integers(name: str, value: Any) -> tuple[int, ...]:
 
 
 def required(operation: Operation, arrays: Mapping[str, Array]) -> None:
-    for name in _REQUIRED:
+    for name in REQUIRED:
         if name not in arrays and name in operation.arguments:
             raise TypeError(f"{name} must be an array, not None")
 

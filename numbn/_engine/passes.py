@@ -28,20 +28,23 @@ def with_family(added: Fusion, named: dict[str, Any]) -> Fusion:
         if named["running_mean"] is None:
             raise ValueError("renorm needs running statistics, to correct the batch's towards")
         named["r_max"], named["d_max"] = limits
-    return added._replace(is_renormalized=bool(limits), has_ghosts=bool(named["ghost"]))
+    return Fusion(*added[:4], is_renormalized=bool(limits), has_ghosts=bool(named["ghost"]))
 
 
-def pool(plain: Operation, added: Fusion, named: Named, found: dict[str, Array]) -> None:
+def pool(
+    run: Runner, plain: Operation, added: Fusion, named: Named, found: dict[str, Array]
+) -> None:
     """After a forward pass on ghost batches, move the running statistics by the whole batch's."""
-    ghosts = {f"ghost_{name}": found[name] for name in ("remainder", "var")}
-    ghosts |= {"x": found["mean"], "ghost_m": found.pop("m"), "pivot": found["mean"][0]}
-    found["ghost"] = named["ghost"]
-    if named["running_mean"] is not None:
-        row, axes = family.pooling(plain), _channel_axes(found["mean"])
-        if added.has_mask:  # the first ghost may be empty, and then says nothing of the mean
-            alone = {**named, **ghosts, **dict.fromkeys(row.updated)}
-            ghosts["pivot"] = calls.run(row, alone, axes)["mean"]
-        calls.run(row, {**named, **ghosts}, axes)
+    counts, found["ghost"] = found.pop("m"), named["ghost"]
+    if named["running_mean"] is None:
+        return
+    row, ghosts = family.pooling(plain), {
+        **named, "x": found["mean"], "pivot": found["mean"][0],
+        "ghost_remainder": found["remainder"], "ghost_var": found["var"], "ghost_m": counts,
+    }  # fmt: skip
+    if added.has_mask:  # the first ghost may be empty, and then says nothing of the mean
+        ghosts["pivot"] = run(row, ghosts | dict.fromkeys(row.updated))["mean"]
+    run(row, ghosts)
 
 
 def second_order(run: Runner, passes: Passes, added: Fusion, named: Named) -> dict[str, Array]:
@@ -52,16 +55,16 @@ def second_order(run: Runner, passes: Passes, added: Fusion, named: Named) -> di
         totals = run(fusion.adding(passes.backward, added), {**named, **found, **second})
         found |= {f"{name}2": array for name, array in totals.items()}
     if added.has_ghosts:
-        add_up(found, "ggamma2", "gbeta2")
+        add_up(over_ghosts, found, "ggamma2", "gbeta2")
     return found
 
 
-def add_up(found: dict[str, Array], gamma: str, beta: str) -> None:
+def add_up(run: Runner, found: dict[str, Array], gamma: str, beta: str) -> None:
     """Replace the ghosts' gradients of the parameters, which they share, with their totals."""
-    rows = {"x": found[gamma], "gy": found[beta]}
-    totals = calls.run(family.TOTALS, rows, _channel_axes(found[gamma]))
+    totals = run(family.TOTALS, {"x": found[gamma], "gy": found[beta]})
     found[gamma], found[beta] = totals["total_gamma"], totals["total_beta"]
 
 
-def _channel_axes(per_ghost: Array) -> tuple[int, ...]:
-    return tuple(range(1, len(per_ghost.shape)))
+def over_ghosts(operation: Operation, named: Named) -> dict[str, Array]:
+    """Run an operation on arrays that have a row for each ghost, in any channel shape."""
+    return calls.run(operation, named, tuple(range(1, len(named["x"].shape))))

@@ -54,13 +54,16 @@ def ghost_count(samples: int, ghost: int, values: int) -> int:
     return count - (count > 1 and (samples - (count - 1) * ghost) * values == 1)
 
 
+def ghosts_of(samples: int, ghost: int, outer: int, inner: int) -> tuple[int, int]:
+    """`View.ghosts`, where the samples are the slowest of the outer axes."""
+    rows = outer // max(samples, 1)
+    return ghost_count(samples, ghost, rows * inner), min(ghost * rows, outer)
+
+
 def ghost_view(shape: tuple[int, ...], order: Axes, channel_axes: Axes, ghost: int) -> View:
     """The view in which each run of `ghost` indices of axis 0 is a run of rows."""
     if not shape or 0 in channel_axes:
         raise ValueError("ghost cuts x along axis 0, which therefore cannot be a channel axis")
     view = view_of(shape, (0, *[axis for axis in order if axis]), channel_axes, 1)
-    (outer, _, inner), samples = view.sizes, shape[0]
-    rows = outer // max(samples, 1)
-    return view._replace(
-        ghosts=(ghost_count(samples, ghost, rows * inner), min(ghost * rows, outer))
-    )
+    outer, _, inner = view.sizes
+    return view._replace(ghosts=ghosts_of(shape[0], ghost, outer, inner))

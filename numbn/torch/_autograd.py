@@ -32,7 +32,7 @@ def bare_apply(cls: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, cls).apply
 
 
-def _wanted(ctx: Any, gradients: OptionalTensors, first: int = 1) -> OptionalTensors:
+def wanted(ctx: Any, gradients: OptionalTensors, first: int = 1) -> OptionalTensors:
     """Place `gradients` among the function's arguments from `first`, where they are needed."""
     found: list[Tensor | None] = [None] * len(needs := ctx.needs_input_grad)
     for place, gradient in enumerate(gradients, first):
@@ -176,7 +176,7 @@ class Normalize(_Pass):
 
     @staticmethod
     def backward(ctx: Any, gy: Tensor | None, _: None) -> OptionalTensors:
-        return _wanted(ctx, leaf_gradients(ctx, ctx.call, gy))
+        return wanted(ctx, leaf_gradients(ctx, ctx.call, gy))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> OptionalTensors:
@@ -221,10 +221,10 @@ class Direct(torch.autograd.Function):
         is_direct = is_last and type(gy) in PLAIN and not is_legacy_batched(gy) and is_eager()
         if is_direct and (call.activation or not call.has_residual):
             try:
-                return _wanted(ctx, _passes.backward(call, gy, *ctx.saved_tensors))
+                return wanted(ctx, _passes.backward(call, gy, *ctx.saved_tensors))
             except GpuKernelError:  # the long way can do without the kernel
-                return _wanted(ctx, leaf_gradients(ctx, call, gy))
-        return _wanted(ctx, leaf_gradients(ctx, call, gy))
+                return wanted(ctx, leaf_gradients(ctx, call, gy))
+        return wanted(ctx, leaf_gradients(ctx, call, gy))
 
 
 @shown_as("Frozen")
@@ -257,7 +257,7 @@ class Frozen(torch.autograd.Function):
             gy = torch.ops.aten.threshold_backward(gy, gate, 0)
         elif activation:
             gy = torch.where(gate, 0.0 if activation == "relu6" else gy * ctx.call.slope, gy)
-        return _wanted(ctx, ((gy * scale).to(gy.dtype), None, None, None, None, gy))
+        return wanted(ctx, ((gy * scale).to(gy.dtype), None, None, None, None, gy))
 
 
 apply_direct, apply_frozen = bare_apply(Direct), bare_apply(Frozen)
@@ -273,8 +273,8 @@ class Gradient(_Pass):
     def backward(ctx: Any, *cotangents: Tensor | None) -> OptionalTensors:
         gy, *saved = ctx.saved_tensors
         if torch.compiler.is_dynamo_compiling():
-            return _wanted(ctx, _second_order_outside(ctx.call, gy, tuple(saved), cotangents))
-        return _wanted(ctx, second_order(ctx.call, gy, tuple(saved), cotangents))
+            return wanted(ctx, _second_order_outside(ctx.call, gy, tuple(saved), cotangents))
+        return wanted(ctx, second_order(ctx.call, gy, tuple(saved), cotangents))
 
     @staticmethod
     def jvp(ctx: Any, _: None, of_gy: Tensor | None, *of_saved: Tensor | None) -> OptionalTensors:
@@ -319,12 +319,12 @@ class SecondOrder(_Pass):
         if _is_awaited(ctx, (gy, *saved[:_MASK])):
             function = _composed_pass(_composed.second_order, call, saved)
             found = _composed.pull_back(function, (gy, *saved[:_MASK], *u), (of_ggy, *of_leaves))
-            return _wanted(ctx, (*found[: 1 + _MASK], None, None, *found[1 + _MASK :]))
+            return wanted(ctx, (*found[: 1 + _MASK], None, None, *found[1 + _MASK :]))
 
         by_u = _NO_LEAVES if of_ggy is None else gradient(call, of_ggy, *saved)
         if gy is not None and any(each is not None for each in of_leaves):
             by_u = _sums(by_u, second_order(call, gy, saved, of_leaves)[1:])
-        return _wanted(ctx, by_u, 2 + len(SAVED))
+        return wanted(ctx, by_u, 2 + len(SAVED))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> OptionalTensors:

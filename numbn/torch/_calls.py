@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._engine.arrays.dense_tensors import PLAIN as PLAIN
 from .._engine.maths import Fusion
 from ._private import suggest_memory_format
 
@@ -14,8 +15,6 @@ OptionalTensors = tuple[Tensor | None, ...]
 LEAVES = "x", "gamma", "beta", "mean", "var", "residual"
 # What a backward pass is given of the forward one.
 SAVED = *LEAVES, "mask", "stats"
-
-PLAIN = Tensor, torch.nn.Parameter
 
 
 class Call(NamedTuple):

@@ -15,6 +15,7 @@ from .._engine.gpu_support import GpuKernelError
 from .._engine.maths import Fusion, fused, operations
 from .._engine.view import ghost_count
 from . import _composed, _devices, _functional, _passes, _private
+from ._autograd import bare_apply
 from ._calls import PLAIN, Call, OptionalTensors
 from ._functional import Activated, Tensors
 from ._recompute import pack
@@ -42,7 +43,7 @@ def normalize(
     if is_direct and _functional.suits(tensors, True, momentum, eps, True):
         call = Call(True, eps, 1.0 - momentum, *activation, residual is not None, mask is not None)
         try:
-            return _OnKernels.apply(call, renorm, ghost, *tensors)
+            return _apply(call, renorm, ghost, *tensors)
         except GpuKernelError as error:
             _devices.give_up(error)
 
@@ -114,7 +115,7 @@ class _OnKernels(torch.autograd.Function):
         added = passes.with_family(Fusion(call.activation, call.has_residual, call.has_mask), named)
         found = _passes.run(fused(operations.FORWARD, added), named)
         if ghost:
-            passes.pool(operations.FORWARD, added, named, found)
+            passes.pool(_passes.run, operations.FORWARD, added, named, found)
         y, ctx.call, ctx.added, ctx.found = found.pop("y"), call, added, found
         ctx.save_for_backward(x, gamma, beta, residual)
         return y
@@ -130,7 +131,7 @@ class _OnKernels(torch.autograd.Function):
             try:
                 own = _passes.run(fused(operations.BACKWARD, ctx.added), found | named)
                 if ctx.added.has_ghosts:
-                    passes.add_up(own, "ggamma", "gbeta")
+                    passes.add_up(_passes.run, own, "ggamma", "gbeta")
                 gradients = tuple(map(own.get, ("gx", "ggamma", "gbeta", "gresidual")))
             except GpuKernelError as error:
                 _devices.give_up(error)
@@ -148,3 +149,6 @@ class _OnKernels(torch.autograd.Function):
             each if needed else None
             for each, needed in zip(every, ctx.needs_input_grad, strict=True)
         )
+
+
+_apply = bare_apply(_OnKernels)

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from .._engine import checks
 from .._engine.checks import Activation
 from .._engine.gpu_support import GpuKernelError
-from . import _composed, _devices, _passes, _private
+from . import _composed, _devices, _passes, _private, _usual
 from ._autograd import Normalize, apply_direct, apply_frozen
 from ._calls import PLAIN, Call
 from ._private import has_storage, is_direct, is_profiling
@@ -76,15 +76,19 @@ def normalize(
         batches: The count of batches, if the running statistics are a plain average over them.
     """
     x, gamma, beta, mean, var, residual, mask = tensors
-    has_residual, has_mask = residual is not None, mask is not None
-    if has_residual or has_mask:
-        check_additions(x, residual, mask)
     direct = is_known_direct or (not is_dynamo_compiling() and is_direct(pack))
+    if residual is not None or mask is not None:
+        check_additions(x, residual, mask)
+    elif direct and batches is None:
+        y = _usual.normalize(x, gamma, beta, mean, var, training, momentum, eps, activation)
+        if y is not None:
+            return y
     if not ((direct or _may_use_kernels()) and suits(tensors, training, momentum, eps, direct)):
         return by_pytorch(tensors, training, momentum, eps, activation)
     if batches is not None:
         return averaging(normalize, tensors, momentum, eps, activation, batches)
 
+    has_residual, has_mask = residual is not None, mask is not None
     call = Call(training, eps, 1.0 - momentum, *activation, has_residual, has_mask)
     way: Any = apply_direct if direct else _transformable
     if not torch.is_grad_enabled():

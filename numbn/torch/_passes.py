@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _engine as engine
 from .._engine import Named, cpu, passes
-from .._engine.arrays.torch import run_dense
+from .._engine.arrays.dense_tensors import run_dense
 from .._engine.maths import Fusion, Operation, fused, fusion, operations
 from ._calls import LEAVES, SAVED, Call, OptionalTensors, order_of
 from ._private import is_zero_tensor
@@ -63,7 +63,7 @@ def named(call: Call, names: tuple[str, ...], tensors: OptionalTensors) -> dict[
 
 
 def forward_arguments(call: Call, *tensors: Tensor | None) -> dict[str, object]:
-    """Of the leaves and the mask."""
+    """Name the arguments of a forward pass: the leaves, and then the mask."""
     x, gamma, beta, mean, var, residual, mask = tensors
     return {
         "x": x, "gamma": gamma, "beta": beta, "residual": residual, "mask": mask, "out": None,
@@ -73,7 +73,7 @@ def forward_arguments(call: Call, *tensors: Tensor | None) -> dict[str, object]:
 
 
 @functools.cache
-def _row(
+def row_for(
     name: str, training: bool, activation: str | None, has_residual: bool, has_mask: bool
 ) -> Operation:
     """The operation for one of the passes of a call with these options."""
@@ -83,7 +83,7 @@ def _row(
 
 def forward(call: Call, *tensors: Tensor | None) -> OptionalTensors:
     """y, and in training the statistics."""
-    row = _row("forward", call.training, call.activation, call.has_residual, call.has_mask)
+    row = row_for("forward", call.training, call.activation, call.has_residual, call.has_mask)
     found = run(row, forward_arguments(call, *tensors))
     return found["y"], found.get("stats")
 
@@ -96,7 +96,7 @@ def repeat(call: Call, *saved: Tensor | None) -> Tensor:
 
 def backward(call: Call, gy: Tensor | None, *saved: Tensor | None) -> OptionalTensors:
     """The gradient of each leaf."""
-    row = _row("backward", call.training, call.activation, call.has_residual, call.has_mask)
+    row = row_for("backward", call.training, call.activation, call.has_residual, call.has_mask)
     return gradients(run(row, named(call, _OF_BACKWARD, (gy, *saved))))
 
 

@@ -18,7 +18,7 @@ def assert_same(compiled, plain):
     assert type(compiled) is type(plain)
     if isinstance(plain, np.ndarray):
         np.testing.assert_array_equal(compiled, plain, strict=True)
-        assert plain.ndim < 3 or compiled.strides == plain.strides
+        assert plain.ndim < 3 or not plain.size or compiled.strides == plain.strides
     elif isinstance(plain, tuple):
         for pair in zip(compiled, plain, strict=True):
             assert_same(*pair)

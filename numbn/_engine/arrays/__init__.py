@@ -8,7 +8,7 @@ import numpy as np
 from ..view import Axes
 from ..work import Array
 from .library import BOOL, FLOAT32, FLOAT64, Library, Spec, dense_strides
-from .numpy import NUMPY
+from .numpy import NUMPY, run_dense
 
 __all__ = [
     "BOOL",
@@ -20,8 +20,10 @@ __all__ = [
     "Spec",
     "adopt",
     "dense_strides",
+    "dense_tensors",
     "holding",
     "placement",
+    "run_dense",
     "torch",
 ]
 

@@ -1,26 +1,30 @@
 """NumPy arrays."""
 
+import ctypes
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import empty, ndarray
 
 from .. import cpu
-from ..maths import Operation
-from ..view import Axes, View
+from ..maths import REQUIRED, Operation
+from ..view import Axes, View, ghosts_of
 from ..work import Array
-from .library import Library, Spec, dense_strides
+from .library import FLOAT32, FLOAT64, Library, Spec, dense_strides
 
 _ALIGNED_FROM = 64 * cpu.PAGE  # bytes
 _IN_ORDER = [tuple(range(rank)) for rank in range(65)]  # NumPy has at most 64 axes
+_LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in (FLOAT32, FLOAT64)}
+_form = operator.attrgetter("shape", "strides", "dtype")
 _offsets = itertools.cycle([0, cpu.PAGE // 2])
 
 
 class NumPy(Library):
-    form = operator.attrgetter("shape", "strides", "dtype")  # type: ignore[assignment]
+    form = _form  # type: ignore[assignment]
 
     def __str__(self) -> str:
         return "a NumPy array"
@@ -39,16 +43,15 @@ class NumPy(Library):
         input, modulo a page. Half its stores would then straddle cache lines, and loads would wait
         for them as if they overlapped. Maps run a fifth faster without that. Every other one starts
         half a page on, since the two outputs of a call would compete for the cache too."""
-        if len(shape) == 1 and shape[0] * 8 < _ALIGNED_FROM:
-            return np.empty(shape, dtype)
-        strides = (
-            None if order == _IN_ORDER[len(order)] else dense_strides(shape, order, dtype.itemsize)
-        )
-        if (nbytes := math.prod(shape) * dtype.itemsize) < _ALIGNED_FROM:
-            return np.ndarray(shape, dtype, None, 0, strides)
-        memory = np.empty(nbytes + cpu.PAGE, np.uint8)
-        start = (next(_offsets) - self.address(memory)) % cpu.PAGE
-        return np.ndarray(shape, dtype, memory, start, strides)
+        nbytes, is_in_order = math.prod(shape) * dtype.itemsize, order == _IN_ORDER[len(order)]
+        if nbytes < _ALIGNED_FROM and is_in_order:
+            return empty(shape, dtype)
+        strides = None if is_in_order else dense_strides(shape, order, dtype.itemsize)
+        if nbytes < _ALIGNED_FROM:
+            return ndarray(shape, dtype, None, 0, strides)
+        memory = empty(nbytes + cpu.PAGE, np.uint8)
+        start = (next(_offsets) - ctypes.addressof(ctypes.c_char.from_buffer(memory))) % cpu.PAGE
+        return ndarray(shape, dtype, memory, start, strides)
 
     def copy(self, target: Array, source: Array) -> None:
         np.copyto(target, source, casting="unsafe")
@@ -66,7 +69,7 @@ class NumPy(Library):
         may_have_gaps: bool = False,
     ) -> None:
         (outer, channels, inner), order = sizes, _ = view[:2]
-        x, operands = arrays["x"], dict(arrays)
+        x, operands = arrays["x"], dict.fromkeys(operation.roles) | dict(arrays)
         if x.shape != (outer, channels * inner) or order != (0, 1):
             for name in operation.inputs + operation.outputs:
                 if name in arrays:
@@ -80,11 +83,7 @@ class NumPy(Library):
         cpu.launch(operation, x.dtype, number, sizes + view.ghosts, operands, settings)
 
     def are_separate(self, arrays: Mapping[str, Array], written: Sequence[str]) -> bool:
-        """Two arrays that own their memory share none."""
-        for name, array in arrays.items():
-            if array.base is not None or (name in written and not array.flags.writeable):
-                return False
-        return len({*map(id, arrays.values())}) == len(arrays)
+        return _are_separate(arrays, arrays, written)
 
     def is_writable(self, array: Array) -> bool:
         return array.flags.writeable
@@ -99,3 +98,82 @@ class NumPy(Library):
 
 
 NUMPY = NumPy()
+
+
+def _are_separate(arrays: Mapping[str, Any], names: Iterable[str], written: Sequence[str]) -> bool:
+    """Two arrays share no memory if different arrays own it. The `written` names come last."""
+    owners = []
+    for name in names:
+        if (array := arrays[name]) is not None:
+            if (owner := array.base) is None:
+                owner = array
+            elif type(owner) is not ndarray or owner.base is not None:
+                return False
+            if name in written and (id(owner) in owners or not array.flags.writeable):
+                return False
+            owners.append(id(owner))
+    return True
+
+
+def run_dense(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
+    """`calls.run_and_view` by a shorter way for the usual call, or None if this is not one.
+
+    That has a C-contiguous x of float32 or float64, one channel axis, and no mask or `out`. The
+    other arrays are contiguous and of x's type, or float64 if they are statistics.
+    """
+    x = named["x"]
+    if type(x) is not ndarray or operation.is_masked or named.get("out") is not None:
+        return None
+    shape, strides, dtype = form = _form(x)
+    rank, size = len(shape), x.size
+    if type(axis) is not int:
+        axis = 1 if axis is None else axis[0] if len(axis) == 1 else rank
+    number = getattr(named[operation.typed_by], "dtype", None)
+    if dtype not in _LARGEST or number not in _LARGEST or not -rank <= axis < rank:
+        return None
+    itemsize, channels, axis = dtype.itemsize, shape[axis], axis % rank
+    if channels < 2 or not size or not x.flags.c_contiguous:
+        return None
+    inner = strides[axis] // itemsize
+    matrix = outer, _ = size // (channels * inner), channels * inner
+
+    ghosts, each = (1, outer), (channels,)  # `each` is the shape of a per-channel result
+    if operation.per_ghost:
+        if not axis:
+            return None
+        ghosts = ghosts_of(shape[0], named["ghost"], outer, inner)
+        each = ghosts[0], channels
+    forms = (  # by role
+        form,
+        ((channels,), (number.itemsize,), number),
+        ((channels,), (8,), FLOAT64),
+        (each, (8 * channels, 8), FLOAT64),
+    )
+    arrays = named.copy()
+    for name, role in operation.argument_roles:
+        if (array := arrays[name]) is None:
+            if name in REQUIRED:
+                return None
+        elif name != "x" and (type(array) is not ndarray or _form(array) != forms[role]):
+            return None
+    settings = operation.pick_settings(named)
+    if rewritten := operation.updated or operation.updated_later:
+        settings += (_LARGEST[number],) * len(operation.updated)
+        if not _are_separate(named, operation.arguments, rewritten):
+            return None
+
+    found, order, is_small = {}, _IN_ORDER[rank], size * itemsize < _ALIGNED_FROM
+    for name in operation.outputs:
+        new = empty(shape, dtype) if is_small else NUMPY.empty(shape, order, dtype)
+        found[name] = arrays[name] = new
+    for name, is_statistic in operation.new_results:
+        found[name] = arrays[name] = empty(each, FLOAT64 if is_statistic else number)
+    for name in operation.inputs + operation.outputs if shape != matrix else ():
+        if (array := arrays[name]) is not None:
+            arrays[name] = array.reshape(matrix)
+    for name in operation.per_ghost:
+        arrays[name] = arrays[name].ravel()
+    sizes = outer, channels, inner
+    cpu.launch(operation, dtype, number, sizes + ghosts, arrays, settings)
+    view = sizes, order, axis, (axis,), (0,), ghosts
+    return found, tuple.__new__(View, view)

@@ -10,7 +10,7 @@ from typing import Any
 from .compiling import njit
 from .memory import fence, load, store, stream, until_aligned, valid
 from .tables import fetch, get, keep, put, zeros
-from .tiles import DEPTH, Tile, spacing
+from .tiles import MAP_DEPTH, REDUCE_DEPTH, Tile, spacing
 from .vectors import LANES, blend, broadcast, only, plus
 
 
@@ -34,14 +34,14 @@ def reduce(
 
     for top, bottom, repeats in _long_rows(tile):
         width = tile.channels * tile.inner * repeats
-        down = spacing((bottom - top) // repeats) * repeats
+        down = spacing((bottom - top) // repeats, REDUCE_DEPTH) * repeats
         for first_row in range(top, top + down, repeats):
             if mask.size:
                 _spread_mask(mask, flags, first_row, bottom, down, repeats, tile)
             at = 0
             while at + LANES <= width:
                 own, total, row = fetch(column_centres, at), fetch(totals, at), first_row
-                for turn in range(DEPTH):
+                for turn in range(REDUCE_DEPTH):
                     found = terms(load(inputs, row, start + at, LANES), own, settings)
                     total = plus(total, only(found, valid(flags, turn, at, LANES)))
                     row += down
@@ -82,14 +82,14 @@ def apply(
 
     for top, bottom, repeats in _long_rows(tile):
         width = tile.channels * tile.inner * repeats
-        down = bottom - top if streams else spacing((bottom - top) // repeats) * repeats
+        down = bottom - top if streams else spacing((bottom - top) // repeats, MAP_DEPTH) * repeats
         for first_row in range(top, top + down, repeats):
             if mask.size:
                 _spread_mask(mask, flags, first_row, bottom, down, repeats, tile)
             at = 0
             while at + LANES <= width:
                 own, row = fetch(column_coefficients, at), first_row
-                for turn in range(DEPTH):
+                for turn in range(MAP_DEPTH):
                     found = formula(load(inputs, row, start + at, LANES), own, settings)
                     found = only(found, valid(flags, turn, at, LANES))
                     if streams:

@@ -10,8 +10,9 @@ import numpy as np
 from .compiling import entry, njit
 from .memory import CACHE_LINE, PAGE
 from .passing import Several
+from .tables import new_tables
 from .threads import Machine, in_parallel
-from .tiles import DEPTH, Tile, cut, tile_at
+from .tiles import REDUCE_DEPTH, Tile, cut, tile_at
 
 REDUCE, SOLVE, MAP = 1, 2, 4
 
@@ -72,9 +73,9 @@ def run(steps: Steps, operands: Operands, shape: tuple[int, ...], machine: Machi
 
     rows = steps.coefficients + chunks * (1 + steps.pivots + steps.sums)
     workspace = Workspace(
-        np.empty((threads if by_groups else groups, rows, tiles.channel_room)),
-        np.empty((threads, 2 * steps.coefficients + steps.sums, tiles.column_room)),
-        np.empty((threads, DEPTH, tiles.column_room), np.uint8),
+        new_tables(np.float64, threads if by_groups else groups, rows, tiles.channel_room),
+        new_tables(np.float64, threads, 2 * steps.coefficients + steps.sums, tiles.column_room),
+        new_tables(np.uint8, threads, REDUCE_DEPTH, tiles.column_room),
     )
     to_do = (REDUCE if steps.sums else 0) | SOLVE | (MAP if operands.outputs.count else 0)
     while to_do:

@@ -1,7 +1,7 @@
 """Calling the kernel from Python."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numba
@@ -34,31 +34,16 @@ def compiled_kernel() -> Any:
 
 
 @functools.cache
-def _runner(*variant: Any) -> Callable[..., None]:
-    """The kernel with one variant's steps. Python calls it without a dispatch on types."""
+def _prepared(*variant: Any) -> tuple[Any, ...]:
+    """The kernel, which Python calls without a dispatch on types; one variant's steps; and a
+    function for each group of its operands, which picks those from all the arrays."""
 
     def address(step: Any) -> int:
         return step.library.get_pointer_to_function(step.fndesc.llvm_func_name) if step else 0
 
-    found, entry = steps_of(Variant(*variant)), compiled_kernel().entry_point
+    found = steps_of(Variant(*variant))
     steps = *map(address, found[:5]), *found[5:]
-    names = names_of(variant[0])
-    inputs, outputs, given, written = map(picker, names)
-    nothing = dict.fromkeys(["mask", *(name for group in names for name in group)])
-
-    def run(arrays: dict[str, Any], settings: Any, shape: Any, machine: Machine) -> None:
-        every = nothing | arrays
-        operands = (
-            inputs(every),
-            outputs(every),
-            given(every),
-            written(every),
-            settings,
-            every["mask"],
-        )
-        entry(steps, operands, shape, machine)
-
-    return run
+    return compiled_kernel().entry_point, steps, *map(picker, names_of(variant[0]))
 
 
 def machine_for(
@@ -74,7 +59,7 @@ def launch(
     element: np.dtype[Any],
     per_channel: np.dtype[Any],
     shape: tuple[int, ...],
-    arrays: dict[str, Any],
+    arrays: Mapping[str, Any],
     settings: tuple[float, ...],
     thread_count: Callable[[], int] = int,
 ) -> None:
@@ -84,7 +69,7 @@ def launch(
         element: The type of the full-size arrays.
         per_channel: The type of the per-channel arrays that are not statistics.
         shape: As `kernel.run` takes it.
-        arrays: By name, as `kernel.Operands` has them. An absent one is left out.
+        arrays: By name, as `kernel.Operands` has them, with None for one that is absent.
         thread_count: Gives the most threads to use, or 0 for Numba's setting.
     """
     outer, channels, inner, _, rows = shape
@@ -92,15 +77,19 @@ def launch(
         return None
     absent: Names = ()
     for name in operation.inputs:
-        if name not in arrays:
+        if arrays[name] is None:
             absent += (name,)
-    run = _runner(operation, element, per_channel, absent, is_planar(rows, inner))
+    run, steps, inputs, outputs, given, written = _prepared(
+        operation, element, per_channel, absent, is_planar(rows, inner)
+    )
+    mask = arrays.get("mask")
+    operands = inputs(arrays), outputs(arrays), given(arrays), written(arrays), settings, mask
     size = outer * channels * inner
     if size * operation.traffic < 2 * threads.GRAIN:
-        return run(arrays, settings, shape, ALONE)
+        return run(steps, operands, shape, ALONE)
     sizes = len(operation.inputs), len(operation.outputs), size * element.itemsize, element.itemsize
 
     def run_on(count: int, launch: int) -> None:
-        run(arrays, settings, shape, machine_for(*sizes, count, launch))
+        run(steps, operands, shape, machine_for(*sizes, count, launch))
 
     return threads.share(run_on, size * operation.traffic, thread_count)

@@ -1,7 +1,6 @@
 """Loops for planar data, where a vector holds values of one channel.
 
 Both take a group of channels along a few rows, so that short rows still make long runs in memory.
-A channel has at least LANES values in each row.
 """
 
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from .compiling import njit
 from .memory import fence, load, store, stream, until_aligned, valid
 from .tables import get, negative_zeros, put, zeros
-from .tiles import DEPTH, Tile, spacing
+from .tiles import MAP_DEPTH, REDUCE_DEPTH, Tile, spacing
 from .vectors import LANES, across, blend, broadcast, only, plus
 
 
@@ -26,14 +25,15 @@ def reduce(
 ) -> None:
     """Add each channel's terms over a tile to its sums."""
     first, channels, top, bottom, left, right, inner, _, _ = tile
-    down, last = spacing(bottom - top), right - LANES
+    down, last = spacing(bottom - top, REDUCE_DEPTH), max(right - LANES, left)
+    count = right - last  # LANES, unless a whole row is shorter
     for first_row in range(top, top + down):
         for channel in range(channels):
             own, start = get(centres, channel), (first + channel) * inner
             total, at = zeros(sums), left
             while at <= last:
                 part, row = negative_zeros(sums), first_row  # summed apart, to hide the latency
-                for _ in range(DEPTH):
+                for _ in range(REDUCE_DEPTH):
                     found = terms(load(inputs, row, start + at, LANES), own, settings)
                     part = plus(part, only(found, valid(mask, row, at, LANES)))
                     row += down
@@ -45,10 +45,10 @@ def reduce(
             if at < right:
                 part, row = negative_zeros(sums), first_row
                 while row < bottom:
-                    found = terms(load(inputs, row, start + last, LANES), own, settings)
-                    part = plus(part, only(found, valid(mask, row, last, LANES)))
+                    found = terms(load(inputs, row, start + last, count), own, settings)
+                    part = plus(part, only(found, valid(mask, row, last, count)))
                     row += down
-                total = plus(total, blend(at - last, zeros(sums), part))
+                total = plus(total, blend(at - last, zeros(sums), blend(count, part, zeros(sums))))
             put(sums, channel, plus(get(sums, channel), across(total)))
 
 
@@ -70,9 +70,11 @@ def apply(
     one, with coefficients from both, and the stores stay as aligned as the first one was.
     """
     first, channels, top, bottom, left, right, inner, _, _ = tile
-    streams = streams and not mask.size
-    down = bottom - top if streams else spacing(bottom - top)  # streaming wants one row at a time
-    joined = channels - 1 if not mask.size and right - left == inner else 0
+    streams = streams and not mask.size and inner >= LANES
+    down = (
+        bottom - top if streams else spacing(bottom - top, MAP_DEPTH)
+    )  # streaming wants one row at a time
+    joined = channels - 1 if not mask.size and right - left == inner >= LANES else 0
 
     for first_row in range(top, top + down):
         channel, at = 0, left
@@ -81,7 +83,7 @@ def apply(
             own, start = broadcast(get(coefficients, channel)), (first + channel) * inner
             while at + LANES <= right and not unaligned:
                 row = first_row
-                for _ in range(DEPTH):
+                for _ in range(MAP_DEPTH):
                     found = formula(load(inputs, row, start + at, LANES), own, settings)
                     if streams:
                         stream(inputs, outputs, row, start + at, found)

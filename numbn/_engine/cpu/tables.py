@@ -8,9 +8,10 @@ from typing import Any
 
 from numba import types
 from numba.extending import intrinsic, models, register_model
+from numba.np.arrayobj import populate_array
 
 from ..symbols import Builder, Value, constant, convert
-from .memory import Matrix, on_arrays
+from .memory import CACHE_LINE, Matrix, on_arrays
 from .vectors import INT64, LANES, Vector, lanes_of, tuple_of
 
 
@@ -29,6 +30,25 @@ class Table(types.Array):
 
 
 register_model(Table)(models.ArrayModel)
+
+
+@intrinsic
+def new_tables(typing: Any, number: Any, count: Any, rows: Any, columns: Any) -> Any:
+    """`np.empty((count, rows, columns), number)` from a cache line. From where Numba's arrays
+    start, every other vector would straddle two lines, which makes the loops a third slower."""
+    kind = types.Array(number.dtype, 3, "C")
+
+    def generate(context: Any, builder: Builder, _: Any, values: Any) -> Value:
+        strides = [INT64(kind.dtype.bitwidth // 8)]
+        for size in reversed(values[1:]):
+            strides.insert(0, builder.mul(size, strides[0]))
+        memory = context.nrt.meminfo_alloc_aligned(builder, strides.pop(0), CACHE_LINE)
+        array = context.make_array(kind)(context, builder)
+        data = builder.bitcast(context.nrt.meminfo_data(builder, memory), array.data.type)
+        populate_array(array, data, values[1:], strides, strides[-1], meminfo=memory)
+        return array._getvalue()
+
+    return kind(number, *[types.intp] * 3), generate
 
 
 def _accessors(lanes: int) -> tuple[Any, Any]:

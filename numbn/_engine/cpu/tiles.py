@@ -9,11 +9,11 @@ from typing import NamedTuple
 from numba.extending import register_jitable
 
 from .compiling import njit
-from .vectors import LANES
 
 # The loops take this many rows together, from far apart. The prefetcher follows each as a stream of
-# its own, and several streams get up to twice one's bandwidth from memory.
-DEPTH = 4
+# its own, and several streams get up to twice one's bandwidth from memory. A reduction writes
+# nothing, so it can follow more streams, and then fetches its sums less often.
+MAP_DEPTH, REDUCE_DEPTH = 4, 8
 
 # Sizes, in elements.
 _LINE = 16  # a cache line of float32
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
 @register_jitable
 def is_planar(outer: int, inner: int) -> bool:
     """Interleaved loops set up each column, which takes a deep batch to pay for."""
-    return inner >= _PLANAR_FROM or inner >= max(LANES, outer)
+    return inner >= _PLANAR_FROM or (inner >= 8 and inner >= outer)
 
 
 @njit
@@ -83,7 +83,7 @@ def cut(shape: tuple[int, ...], has_gaps: bool, threads: int, cached: int) -> Ti
     most, chunks = min(deep_enough, values * group_size // _CHUNK, _MOST_CHUNKS), 1
     while 2 * chunks <= most:  # most thread counts divide a power of two
         chunks *= 2
-    bands = min(chunks, max(outer // DEPTH, 1))
+    bands = min(chunks, max(outer // MAP_DEPTH, 1))
     pieces = max(min(chunks // bands, inner // _RUN), 1)
 
     repeats = 1
@@ -135,10 +135,10 @@ def tile_at(tiles: Tiles, group: int, chunk: int) -> Tile:
 
 
 @njit
-def spacing(rows: int) -> int:
-    """How far apart the rows lie that a loop takes together, so that it needs at most DEPTH.
+def spacing(rows: int, depth: int) -> int:
+    """How far apart the rows lie that a loop takes together, so that it needs at most `depth`.
 
     That is odd where it can be, since streams a power of two apart compete for the cache's sets.
     """
-    apart = _parts_of(rows, DEPTH)
+    apart = _parts_of(rows, depth)
     return apart | 1 if apart > 16 else apart

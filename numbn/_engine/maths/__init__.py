@@ -3,13 +3,14 @@
 from . import family, fusion, operations, reals, sums, synchronized
 from .activations import ACTIVATIONS
 from .fusion import PLAIN, Fusion, fused
-from .operations import Names, Operation, Role, absent_value, picker
+from .operations import REQUIRED, Names, Operation, Role, absent_value, picker
 from .reals import Precision, Real, precision_for
 from .routines import Reals, Routine, Routines, Stage, routines_of
 
 __all__ = [
     "ACTIVATIONS",
     "PLAIN",
+    "REQUIRED",
     "Fusion",
     "Names",
     "Operation",

@@ -112,6 +112,7 @@ def pooling(forward: Operation) -> Operation:
         reduction=Reduction(pooled_terms),
         solve=(pooled_count, *[each for each in forward.solve if each not in of_the_map]),
         map=(weigh_ghost,),
+        typed_by="running_mean",
     )
 
 

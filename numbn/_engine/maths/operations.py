@@ -14,6 +14,8 @@ from .sums import Named
 Names = tuple[str, ...]
 Formula = Callable[..., Named]
 
+REQUIRED = "x", "mean", "var"  # any other argument may be None
+
 
 class Reduction(NamedTuple):
     """Which sums an operation takes over each channel. They come with `m`, the count of values."""
@@ -56,6 +58,7 @@ class Operation:
     is_bundled: bool = False  # are the stats the rows of one array, named "stats"?
     per_ghost: Names = ()  # which given arrays or results have a row for each ghost batch
     updated_later: Names = ()  # given arrays that the same call goes on to rewrite
+    typed_by: str = "x"  # the argument whose type the per-channel arrays are expected to have
 
     @cached_property
     def arguments(self) -> Names:
@@ -80,6 +83,11 @@ class Operation:
             | dict.fromkeys(self.stats, Role.STATISTIC)
             | dict.fromkeys(("mask", "stats", *self.per_ghost), Role.OTHER)
         )
+
+    @cached_property
+    def argument_roles(self) -> tuple[tuple[str, int], ...]:
+        """With plain integers, by which Python indexes faster."""
+        return tuple((name, int(self.roles[name])) for name in self.arguments)
 
     @cached_property
     def new_results(self) -> tuple[tuple[str, bool], ...]:

@@ -167,7 +167,7 @@ def test_bounds_are_checked_on_request():
         from numbn._engine.maths import operations
 
         x, each = np.ones((9, 20), "f4"), np.ones(20, "f4")
-        arrays = {"x": x, "y": x.copy(), "mean": each, "var": each}
+        arrays = {"x": x, "y": x.copy(), "mean": each, "var": each, "gamma": None, "beta": None}
         row = operations.FIXED_FORWARD
         cpu.launch(row, x.dtype, x.dtype, (9, 20, 1, 1, 9), arrays, (0.0,))
         with pytest.raises(IndexError):
