@@ -66,8 +66,9 @@ A norm is recognized by its mean and variance. In Keras it is three or four vect
 or two or more under a name like `bn`. The `state_dict()` of numbn's own layer is a norm beside any
 framework's weights. A layer or norm with further arrays, such as a gain or a quantization scale, is
 refused. For a layer that is any array under its path, such as LoRA factors, except those of a norm
-in the plan. A Keras separable conv takes only the norm that follows it. An nnabla norm's shape
-tells whether channels are last.
+in the plan. A layer inside Flax's WeightNorm or SpectralNorm is refused too. So are weights with an
+`ema` copy of the parameters that has no statistics of its own. A Keras separable conv takes only
+the norm that follows it. An nnabla norm's shape tells whether channels are last.
 
 Each `*` in the layer's name matches as much as it can, and the same `*` in the norm's name stands
 for that text. Layers with no such norm are passed over. A pair that matches nothing, or a module in

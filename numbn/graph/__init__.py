@@ -63,7 +63,8 @@ A layer whose weight comes from a DequantizeLinear takes the norm that follows i
 The weight must have 8 bits and a float32 scale, for the whole tensor or for each output channel.
 Its integers stay, or are stored if a QuantizeLinear made them, and the scale takes γ/σ. Where γ is
 negative the integers are negated, and the norm stays if they would overflow. The bias is written
-in float32.
+in float32. If the input is quantized too, runtimes turn the bias into int32, in steps of the
+input's scale times the weight's. The norm stays if a tiny γ would make that overflow.
 
 Norms fold inside the bodies of If, Loop and Scan, with constants from outside too. What folds in a
 function for every caller folds there, once. Otherwise each call is tried by itself: one that a fold
@@ -125,11 +126,13 @@ class of your own must not have the name of one of these. A norm also stays if:
 - It or its layer is called twice, or belongs to two models.
 - It or a model around it is called with `training=True`, or it is called with a mask.
 - In Keras 3, any other call has `training=True`, which Keras passes on to the layers that run
-  later. It still folds if it feeds every such call, or if its model is called with
-  `training=False`.
+  later. A custom layer that holds other layers counts as such a call, since its code may make one.
+  The norm still folds if it feeds every such call, or if its model is called with `training=False`.
+  An `.h5` file does not show what a custom layer holds, and no file shows what a Lambda calls. If
+  those pass `training=True`, later norms fold by their stored statistics, which Keras 3 ignores.
 - Its layer is quantized, has LoRA weights, or has a setting that numbn does not know.
 - It has several axes. Keras 2 counts an axis from the front, so in its `.h5` files the rank must be
-  known too.
+  known too. Where nothing shows it, a convolution is taken to have one batch axis.
 - It is inside another layer, or in a model within a TimeDistributed.
 - It is in a nested model of an `.h5` file whose weights are not named after their layers.
 

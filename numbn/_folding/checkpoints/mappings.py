@@ -1,6 +1,7 @@
 """Folding a set of named arrays by a plan."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,6 +69,7 @@ def fold_by_plan(
     builder = _EditBuilder(source, inventory.framework, keep_norms)
     paired = {key for match in matches for key in match.norm.keys}
     may_be_cut = set() if plan.whole else maybe_saved_last(source.labels)
+    _check_no_average_shares_statistics(matches, source.outlines)
     folded = []
     for number, match in enumerate(matches, start=1):
         progress(f"folding pair {number} of {len(matches)}")
@@ -85,6 +87,24 @@ def fold_by_plan(
     done = {pair.norm for pair in folded}
     kept = {name: "no pair names it" for name in inventory.norms if name not in done}
     return builder.edit, Report(inventory.framework, keep_norms, folded, kept)
+
+
+def _check_no_average_shares_statistics(matches: list[Match], keys: Iterable[str]) -> None:
+    """A moving average of the parameters alone is run with the statistics that a fold changes."""
+    averaged = [key for key in keys if re.search(r"(?<![a-z])ema(?![a-z])", key)]
+    leaves = {split_last(key)[1] for key in averaged}
+    endings = {  # each key without its first few parts, which say where the copy is kept
+        re.split("[./]", key, maxsplit=parts)[-1]: key for key in averaged for parts in range(1, 6)
+    }
+    for _, layer, norm in matches:
+        module, key = (norm, norm.gamma) if norm.gamma else (layer, layer.weight)
+        in_model = key.rpartition("params/")[2], f"{module.aliases[0]}.{split_last(key)[1]}"
+        copy = next(filter(None, map(endings.get, in_model)), key)
+        if copy != key and split_last(norm.mean)[1] not in leaves:
+            raise FoldError(
+                f"{copy!r} is an average of {key!r} with no statistics of its own, so the fold "
+                "would make it wrong. Save the parameters that you run, with the statistics, alone"
+            )
 
 
 def _check_nothing_is_cut_off(match: Match, source: Source, may_be_cut: set[str]) -> None:

@@ -35,7 +35,7 @@ from .roles import (
 )
 from .shapes import Shape, broadcast, from_end, length, refined, with_length
 from .training import StoredNorm, TrainingWriter, check_all_in_reach, write_training
-from .view import FOLDED, MALFORMED, Graph, Node, Reading, checking
+from .view import FOLDED, MALFORMED, Graph, Node, Reading, Value, checking
 from .writing import write_folded
 
 __all__ = [
@@ -68,6 +68,7 @@ __all__ = [
     "Sum",
     "TrainingWriter",
     "Transparent",
+    "Value",
     "along",
     "apply_rules",
     "broadcast",

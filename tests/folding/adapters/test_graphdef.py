@@ -408,6 +408,18 @@ def test_a_norm_is_in_training_mode_unless_it_says_otherwise():
     assert_stays(model, "training mode")
 
 
+def test_a_constant_that_is_named_among_the_outputs_can_still_be_fed():
+    model = build(lambda x: fused(conv(x, 2)) / tf.constant(2.0, name="temperature"))
+    folded, report = graph.fold(model, outputs=["temperature"])
+    feeds, results = {"x:0": random_input(model), "temperature:0": 5}, []
+    for each in (model, folded):
+        with tf.Graph().as_default(), v1.Session() as session:
+            tf.import_graph_def(each, name="")
+            results.append(session.run("y:0", feeds))
+    np.testing.assert_allclose(*results, 0, 1e-5)
+    assert len(report.folded) == 1
+
+
 def test_a_norm_whose_other_outputs_are_used_stays():
     model = build(lambda x: (y := fused(conv(x, 2))) + 0 * tf.tanh(y.op.outputs[1]))
     assert_stays(model, "more than its first output")

@@ -238,6 +238,46 @@ def test_a_norm_stays_if_keras_may_run_it_in_training_mode(keras, fold):
     assert all("training=True" in reason for reason in kept.values())
 
 
+@pytest.mark.parametrize("suffix", [".keras"])
+@pytest.mark.parametrize("holder", ["custom", "wrapped custom", "wrapped model"])
+def test_so_it_does_after_a_layer_that_may_pass_training_on(keras, fold, holder):
+    layers = keras.layers
+
+    class AlwaysDropping(layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.dropout = layers.Dropout(0.0)
+
+        def call(self, x):
+            return self.dropout(x, training=True)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    if holder == "wrapped model":
+        layer = keras.Model(x := keras.Input((4,)), layers.Dropout(0.0)(x, training=True))
+    else:
+        layer = AlwaysDropping()
+    steps = [keras.Input((3, 4)), layers.Dense(4), layers.BatchNormalization(), layers.ELU()]
+    steps += [layer if holder == "custom" else layers.TimeDistributed(layer)]
+    steps += [layers.Dense(4), layers.BatchNormalization(name="late")]
+    _, kept = fold(keras.Sequential(steps), tolerance=1e-4, AlwaysDropping=AlwaysDropping)
+    assert list(kept) == (["late"] if keras.__name__ == "keras" else [])
+
+
+@pytest.mark.parametrize(("keras", "suffix"), [("tf_keras", ".keras")], indirect=["keras"])
+def test_a_norm_along_the_rows_stays_after_a_conv_with_two_batch_axes(keras, fold):
+    layers = keras.layers
+
+    class Opaque(layers.Layer):
+        def call(self, x):
+            return x
+
+    steps = [keras.Input((2, 2, 2, 2)), Opaque(), layers.Conv2D(2, 1)]
+    _, kept = fold(keras.Sequential([*steps, layers.BatchNormalization(3)]), Opaque=Opaque)
+    assert ["another axis" in reason for reason in kept.values()] == [True]
+
+
 @pytest.mark.parametrize(("keras", "suffix"), [("keras", ".keras")], indirect=["keras"])
 def test_an_activation_function_is_not_counted_as_a_layer(keras, fold):
     layers, x = keras.layers, keras.Input((4,))

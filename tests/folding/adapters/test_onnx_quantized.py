@@ -3,9 +3,19 @@
 import numpy as np
 import pytest
 
+from numbn import graph
 from numbn._folding.adapters import fold_file
 
-from .onnx_models import Net, assert_folds, assert_stays, checked_fold, onnx, ops
+from .onnx_models import (
+    Net,
+    assert_folds,
+    assert_stays,
+    checked_fold,
+    onnx,
+    onnxruntime,
+    ops,
+    random_inputs,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -74,6 +84,28 @@ def test_a_norm_before_a_quantized_layer_stays():
     net = Net()
     y = net.op("Conv", net.norm(net.input("N", 3, 2, 2), 3), dequantized(net, axis=0))
     assert_stays(net.model(y), "its inputs cannot be scaled")
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(("gamma", "folds"), [(1e-3, True), (1e-9, False)])
+def test_the_result_is_right_when_onnxruntime_runs_it_in_integers(gamma, folds, pooled):
+    net, step = Net(), 0.05
+
+    def rounded(x):
+        settings = step, net.constant(128, np.uint8)
+        return net.op("DequantizeLinear", net.op("QuantizeLinear", x, *settings), *settings)
+
+    x = rounded(net.input("N", 3, 2, 2))
+    x = net.op("MaxPool", x, kernel_shape=[2, 2]) if pooled else x
+    y = net.op("Conv", x, dequantized(net, scale=[0.01] * 3, axis=0))
+    model = net.model(rounded(net.plain_norm(y, [1, 1, gamma], 1.5)))
+    folded, report = graph.fold(model)
+    before, after = (
+        onnxruntime.InferenceSession(each.SerializeToString()).run(None, random_inputs(model))
+        for each in (model, folded)
+    )
+    np.testing.assert_allclose(after, before, 0, 1.01 * step)
+    assert bool(report.folded) == folds
 
 
 def test_a_shared_weight_is_copied():

@@ -71,6 +71,19 @@ def test_a_mapping_that_holds_itself_is_refused():
         fold.suggest(tree, eps=0)
 
 
+def test_averaged_parameters_that_share_the_statistics_are_refused():
+    tree = variables()
+    with pytest.raises(FoldError, match="'ema_params/bn/scale' is an average of 'params/bn/scale'"):
+        fold.weights(tree | {"ema_params": variables()["params"]}, plan("fc:bn"))
+
+    model, pairs = state(conv=(4, 3, 1), bn=4), plan("model/conv:model/bn")
+    average = {key: array.copy() for key, array in model.items()}
+    assert_equal(fold.weights({"model": model, "ema": average}, pairs)[0]["ema"], average)
+    del average["bn.running_mean"], average["bn.running_var"]
+    with pytest.raises(FoldError, match="no statistics of its own"):
+        fold.weights({"model": model, "ema": average}, pairs)
+
+
 class TestMsgpack:
     def test_what_is_not_folded_comes_through(self, tmp_path):
         msgpack = pytest.importorskip("msgpack")
@@ -166,6 +179,21 @@ class TestLinen:
             new = flax.traverse_util.unflatten_dict(new) if form == "tuples" else new
         assert_allclose(net(False).apply(new, X), net(True).apply(old, X), 1e-5, 1e-5)
 
+    @pytest.mark.parametrize("wrapper", ["WeightNorm", "SpectralNorm"])
+    def test_a_kernel_that_is_rescaled_at_each_call_is_refused(self, wrapper):
+        nn = pytest.importorskip("flax.linen")
+        import jax
+
+        class Net(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                options = {"update_stats": False} if wrapper == "SpectralNorm" else {}
+                return nn.BatchNorm(True)(getattr(nn, wrapper)(nn.Dense(4))(x, **options))
+
+        old = trained(jax.eval_shape(Net().init, jax.random.key(0), X))
+        with pytest.raises(FoldError, match=f"{wrapper}_0/Dense_0/kernel/.* unknown part"):
+            fold.weights(old, plan("Dense_0:BatchNorm_0"))
+
 
 class TestNnx:
     @staticmethod
@@ -198,6 +226,14 @@ class TestNnx:
         assert jax.tree.structure(new) == jax.tree.structure(shape(nnx.state(target)))
         nnx.update(target, nnx.from_flat_state(new) if form == "flat" else new)
         assert_allclose(target(X), model(X), 1e-5, 1e-5)
+
+    def test_a_kernel_that_is_rescaled_at_each_call_is_refused(self):
+        nnx = pytest.importorskip("flax.nnx")
+        rngs = nnx.Rngs(0)
+        layer = nnx.WeightNorm(nnx.Linear(4, 7, rngs=rngs), rngs=rngs)
+        old = nnx.state(nnx.Sequential(layer, nnx.BatchNorm(7, rngs=rngs)))
+        with pytest.raises(FoldError, match="unknown part"):
+            fold.weights(old, plan("layers/0/layer_instance:layers/1"))
 
     def test_a_stored_box_is_seen_through(self):
         def boxed(tree):

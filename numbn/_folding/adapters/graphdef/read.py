@@ -16,6 +16,7 @@ from ...rules import (
     Norm,
     Reading,
     Rearrange,
+    Recipe,
     Resample,
     Reshape,
     Scaling,
@@ -46,8 +47,9 @@ _PRODUCTS = {  # with the attributes that transpose their operands
 
 
 def read(model: GraphDef, outputs: list[str]) -> Graph:
-    graph = _connect(model, [value_name(name) for name in outputs])
-    reader = _Reader(graph)
+    outputs = [value_name(name) for name in outputs]
+    graph = _connect(model, outputs)
+    reader = _Reader(graph, may_be_fed=set(outputs))
     for node in graph:
         if node.name not in reader.constants:
             graph.classify(node, reader.read)
@@ -127,9 +129,14 @@ def _pool(node: Node) -> Resample:
 class _Reader:
     """Finds the role of each node."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, may_be_fed: set[str]) -> None:
+        def recipe(node: Node) -> Recipe | None:
+            if node.name in may_be_fed:  # TensorFlow lets a caller feed any value, even a Const
+                raise FoldError("is named among the outputs, so it may be fed")
+            return operation(node)
+
         self.graph = graph
-        self.constants = Constants(graph, operation)
+        self.constants = Constants(graph, recipe)
         self.shapes = Shapes(graph, self.constants)
 
     def read(self, node: Node) -> Reading | None:

@@ -11,7 +11,6 @@ from .topology import INPUT, NORM, WEIGHTED, Call, Layer, Model, Tensor, objects
 Stage: TypeAlias = Literal["depthwise", "transpose", "main", "activation"]
 
 _SHARED = "it belongs to another model too"
-_AFTER_TRAINING = "it may run after a call with training=True, which Keras 3 passes on to it"
 
 
 class Origin(NamedTuple):
@@ -23,7 +22,7 @@ class Origin(NamedTuple):
 
 
 def read(model: Model, outputs: list[str]) -> Graph:
-    builder = _Builder()
+    builder = _Builder(model.is_keras_3)
     builder.add(model)
     graph = Graph(builder.nodes)
     for name in (*builder.outputs, *outputs):
@@ -50,12 +49,13 @@ def read(model: Model, outputs: list[str]) -> Graph:
 class _Builder:
     """Makes the nodes, and names the values between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_keras_3: bool) -> None:
+        self._is_keras_3 = is_keras_3
         self.nodes: list[Node] = []
         self.outputs: list[str] = []
         self.shapes: dict[str, Shape] = {}  # as the file records them
         self.dtypes: dict[str, str] = {}
-        self.training: list[Node] = []  # the calls that switch Keras 3 to training
+        self.training: list[Node] = []  # the calls that may switch Keras 3 to training
         self.shielded: set[Node] = set()  # those in a nested model whose call switches it back
         self._names: defaultdict[Call, dict[int, str]] = defaultdict(dict)
         self._taken: Counter[str] = Counter()
@@ -113,8 +113,9 @@ class _Builder:
             origin = Origin(layer, stage, obstacle)
             self.nodes.append(Node(layer.path, layer.entry["class_name"], origin, reads, names))
             reads = names
-        if call.training:
-            self.training.append(self.nodes[-1])
+        with checking(self.nodes[-1]):
+            if call.training or (self._is_keras_3 and layer.may_train_inside):
+                self.training.append(self.nodes[-1])
         if layer.family == NORM and call is layer.calls[0]:
             self.nodes[-1].listed_as = "norm"
 
@@ -142,7 +143,8 @@ def _keep_norms_after_training_calls(graph: Graph, calls: list[Node], shielded: 
 
     Only a norm that feeds all such `calls` is sure to run before them.
     """
-    bits = {call: 1 << number for number, call in enumerate(dict.fromkeys(calls))}
+    calls = list(dict.fromkeys(calls))
+    bits = {call: 1 << number for number, call in enumerate(calls)}
     every_call = (1 << len(bits)) - 1
     feeds: defaultdict[Node | None, int] = defaultdict(int)
     for node in reversed(graph.nodes) if calls else ():
@@ -150,7 +152,12 @@ def _keep_norms_after_training_calls(graph: Graph, calls: list[Node], shielded: 
             feeds[graph.values[name].producer] |= feeds[node] | bits.get(node, 0)
         layer, _, obstacle = node.source
         if layer.family == NORM and feeds[node] != every_call and node not in shielded:
-            node.source = node.source._replace(obstacle=obstacle or _AFTER_TRAINING)
+            missed = every_call & ~feeds[node]
+            reason = (
+                f"it may run after {calls[missed.bit_length() - 1].name!r}, which is called with "
+                "training=True or may call its own layers so, and Keras 3 passes that on"
+            )
+            node.source = node.source._replace(obstacle=obstacle or reason)
 
 
 def _stages(layer: Layer) -> list[Stage]:
@@ -168,8 +175,10 @@ def _prepare(graph: Graph, node: Node) -> None:
     """Add the shapes and types around a node, and check its weights against those shapes."""
     layer, stage, obstacle = node.source
     if layer.family == NORM and len(layer.calls) == len(node.reads) == 1:
-        x, built = graph.values[node.reads[0]], layer.entry.get("build_config") or {}
-        x.shape = x.shape or shape_of(built.get("input_shape"))
+        x = graph.values[node.reads[0]]
+        built = shape_of((layer.entry.get("build_config") or {}).get("input_shape"))
+        if built and len(built) != len(x.shape or ()):  # a norm runs only on this rank
+            x.shape = built
     shapes = [graph.shape(name) for name in node.reads]
 
     shape: Shape = None

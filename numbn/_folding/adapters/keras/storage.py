@@ -61,6 +61,7 @@ class ByPosition(Storage):
             label = listed.group(f"{key}/vars").attributes.get("name", layer.name)
             if (label := text(label)) != layer.name:
                 raise misfit(f"in the place of {layer.path!r} are those of {label!r}")
+            layer.holds_layers = bool(listed.group(key).members.keys() - {"vars", "seed_generator"})
             own = listed.group(f"{key}/layer/vars" if layer.inner else f"{key}/vars")
             numbered = [own.weight(str(index)) for index in range(len(own.members))]
             if layer.body:

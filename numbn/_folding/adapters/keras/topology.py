@@ -80,6 +80,7 @@ class Layer:
         self.body: Model | None = None
         self.weights: list[Weight] | None = None  # if `storage` can tell which they are
         self.shared = False  # with another model or layer, which holds it too
+        self.holds_layers = False  # if `storage` can see that
 
     @property
     def own_config(self) -> dict[str, Any]:
@@ -97,6 +98,16 @@ class Layer:
     def is_operation(self) -> bool:
         """Keras 3 lists `a + b` and the like among the layers, but does not count them as such."""
         return str(self.entry.get("module")).startswith(_OPERATION_MODULES)
+
+    @property
+    def may_train_inside(self) -> bool:
+        """Whether it may call another layer with `training=True`, apart from those of its body."""
+        if self.body:
+            return False
+        inner = [entry for entry in objects(self.own_config) if "trainable" in entry["config"]]
+        nodes = (node for entry in inner for node in entry.get("inbound_nodes", ()))
+        runs_user_code = self.holds_layers and not all(map(_kind, [self.entry, *inner]))
+        return runs_user_code or any(_call(self, node).training for node in nodes)
 
     @property
     def policy(self) -> str:
@@ -127,6 +138,10 @@ class Model:
         for layer in self.layers:
             yield layer
             yield from layer.body or ()
+
+    @property
+    def is_keras_3(self) -> bool:
+        return any(layer.family == INPUT and "batch_shape" in layer.config for layer in self)
 
     def _chain(self, prefix: str) -> tuple[list[Tensor], list[Tensor]]:
         layers = self.layers

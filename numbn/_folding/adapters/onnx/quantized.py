@@ -10,12 +10,13 @@ from typing import NoReturn, Self
 import numpy as np
 
 from ...algebra import Array, FoldError, Layout, ScaleShift
-from ...rules import Constants, Layer, Node
+from ...rules import Constants, Layer, Node, Resample, Transparent, Value
 from .protos import attribute, dtype_of, optional_input
 
 DEQUANTIZE = "DequantizeLinear"
 _PER_CHANNEL_OPSET = 13
 _INTEGERS = ("int8", "uint8")
+_MOST_BIAS_STEPS = 2**30  # half of int32, as the products are added to it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +26,13 @@ class QuantizedLayer(Layer):
     scale: Array
     zero: Array
     channel_axis: int
+    input_scale: float | None  # if the layer's input is quantized too
 
     @classmethod
-    def of(cls, layer: Layer, dequantizer: Node, constants: Constants, opset: int) -> Self:
-        """Complete a `layer` that was read with the integers of this node for its weight."""
+    def of(
+        cls, layer: Layer, dequantizer: Node, x: Value, constants: Constants, opset: int
+    ) -> Self:
+        """Complete a `layer` that reads `x`, and whose weight is the integers of `dequantizer`."""
         if opset < _PER_CHANNEL_OPSET:
             raise FoldError(f"its quantized weight needs opset {_PER_CHANNEL_OPSET} to be scaled")
         if layer.layout.kind == "deconv" and layer.layout.groups > 1:
@@ -42,19 +46,21 @@ class QuantizedLayer(Layer):
             raise FoldError("its weight is quantized along another axis than its output channels")
         scale, zero = (np.broadcast_to(x, channels).ravel() for x in (scale, zero))
         common = vars(replace(layer, dtype=scale.dtype))
-        return cls(**common, scale=scale, zero=zero, channel_axis=axis)
+        input_scale = _scale_of(x, constants)
+        return cls(**common, scale=scale, zero=zero, channel_axis=axis, input_scale=input_scale)
 
     def before(self, norm: ScaleShift) -> Self:
         # To the algebra, the scales are the weight of a layer with one input.
         column = Layer(self.scale[:, None], self.bias, Layout("affine", "oi"), self.dtype, -1, -1)
         column = column.before(norm)
-        scale = column.weight.ravel()
-        return replace(
-            self,
-            weight=self._times(np.sign(scale)),
-            bias=column.bias,
-            scale=np.where(scale == 0, self.scale, np.abs(scale)),
-        )
+        signed = column.weight.ravel()
+        scale = np.where(signed == 0, self.scale, np.abs(signed))
+        if self.input_scale and column.bias is not None:
+            # A runtime that computes in integers stores the bias in int32, in steps of this size.
+            step = self.input_scale * scale.astype(np.float64)
+            if (np.abs(column.bias) > _MOST_BIAS_STEPS * step).any():
+                raise FoldError("a scale is so small that the bias would not fit a runtime's int32")
+        return replace(self, weight=self._times(np.sign(signed)), bias=column.bias, scale=scale)
 
     def after(self, norm: ScaleShift) -> NoReturn:
         raise FoldError("the next layer's weight is quantized, so its inputs cannot be scaled")
@@ -74,6 +80,15 @@ class QuantizedLayer(Layer):
                 f"a scale is negative, and the negated weight does not fit {self.weight.dtype.name}"
             )
         return integers.astype(self.weight.dtype)
+
+
+def _scale_of(x: Value, constants: Constants) -> float | None:
+    """Return the step that `x` is quantized to. Runtimes carry it through pools and reshapes."""
+    while (node := x.producer) and isinstance(node.role, Transparent | Resample):
+        x = node.inputs[0]
+    if node is None or node.op != DEQUANTIZE or node.reads[1] not in constants:
+        return None
+    return float(np.abs(constants.get(node.reads[1], "input's scale")).min())
 
 
 def dequantized(node: Node, constants: Constants, what: str) -> Array:

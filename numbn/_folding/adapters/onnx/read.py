@@ -103,7 +103,8 @@ class _Reader:
         else:
             layer = self._gemm(node, weight) if is_product else self._convolution(node, weight)
         if dequantizer:
-            return QuantizedLayer.of(layer, dequantizer, self.constants, self.opset)
+            x = self.graph.values[node.reads[0]]
+            return QuantizedLayer.of(layer, dequantizer, x, self.constants, self.opset)
         return layer
 
     def _dequantizer(self, name: str) -> Node | None:

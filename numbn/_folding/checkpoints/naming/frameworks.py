@@ -97,14 +97,26 @@ def _find_in_flax(arrays: Arrays, labels: Mapping[str, str]) -> Iterator[LayerKe
     modules = list(_find_by_names(_FLAX, arrays, labels))
     # nnx boxes every array, and so a new bias. linen boxes only the weights that it shards.
     boxes_all = any(_BOX.search(norm.mean) for norm in modules if isinstance(norm, NormKeys))
+    # WeightNorm and SpectralNorm rescale a kernel at each call, which would undo a fold. They hold
+    # their layer as `layer_instance`, or else stand beside it and name their arrays after it.
+    wrappers = {
+        (found[1] or "") + found[2]: key
+        for key in arrays
+        if (found := _OF_A_WRAPPER.fullmatch(_FLAX.plain(key)))
+    }
     for module in modules:
-        if isinstance(module, LayerKeys) and module.bias not in arrays and not boxes_all:
-            module = replace(module, bias=_BOX.sub("", module.bias))
+        if isinstance(module, LayerKeys):
+            if module.bias not in arrays and not boxes_all:
+                module = replace(module, bias=_BOX.sub("", module.bias))
+            is_held = module.name.endswith("layer_instance")
+            if key := module.weight if is_held else wrappers.get(module.name):
+                module = replace(module, unknown=(*module.unknown, key))
         yield module
 
 
 _COLLECTION = re.compile(r"(?<![^./])(params|batch_stats)[./]")
 _BOX = re.compile(r"[./]value$")  # what a box of Flax's adds to a key when it is stored
+_OF_A_WRAPPER = re.compile(r"(.*[./])?[^./]+[./]([^./]+)/kernel/(?:scale|u|sigma)", re.DOTALL)
 _NUMBN = _NormNames("gamma", "beta", "running_mean", "running_var", ("batches", "version"))
 _PYTORCH = _Names(
     weight="weight",
