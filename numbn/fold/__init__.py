@@ -99,8 +99,8 @@ from .._folding.algebra import (
     into_previous,
     scale_into_next,
 )
-from .._folding.algebra import ShiftError as _ShiftError
-from .._folding.checkpoints import FoldedPair as _FoldedPair
+from .._folding.algebra import ShiftError as ShiftError  # pickles look for it here
+from .._folding.checkpoints import FoldedPair as FoldedPair  # and for this
 from .._folding.checkpoints import Report, file, suggest, weights
 
 __all__ = [
@@ -116,7 +116,8 @@ __all__ = [
     "weights",
 ]
 
-_formerly_in("numbn.fold._errors", FoldError, _ShiftError)
+# Pickles of the first release name these modules.
+_formerly_in("numbn.fold._errors", FoldError, ShiftError)
 _formerly_in("numbn.fold._layout", Layout)
-_formerly_in("numbn.fold._report", Report, _FoldedPair)
+_formerly_in("numbn.fold._report", Report, FoldedPair)
 _formerly_in("numbn.fold._scale_shift", ScaleShift)

@@ -47,7 +47,8 @@ ONNX
 Opsets 7 and newer are read.
 
 - **Layers:** Conv, ConvTranspose, Gemm, MatMul.
-- **Norms:** BatchNormalization, unless it has `spatial=0`; Mul, Div, Add or Sub with a constant.
+- **Norms:** BatchNormalization, unless `spatial=0` gives each position its own statistics; Mul,
+  Div, Add or Sub with a constant.
 - **Clamps:** Relu, Clip. **Concats and sums:** Concat; Add, Sub, Sum, Mean.
 - **Pools, resizes and pads:** AveragePool, MaxPool and their Global forms; ReduceMean, ReduceMax,
   ReduceSum; Resize, Upsample, Pad, Slice.
@@ -97,8 +98,9 @@ Both NHWC and NCHW are read. TensorFlow is not needed.
   ResizeNearestNeighbor, Pad(V2), MirrorPad.
 - **Transparent:** Identity, StopGradient, Reshape, Squeeze, ExpandDims, Transpose, BatchToSpaceND.
 
-A norm inside a function stays. NextIteration loops are not cycles. A conv that may have groups gets
-its bias from an Add, as TensorFlow would fuse a BiasAdd into a kernel that has none.
+A norm inside a function stays. A value named in `outputs` is not taken for a constant, since it may
+be fed. NextIteration loops are not cycles. A conv that may have groups gets its bias from an Add,
+as TensorFlow would fuse a BiasAdd into a kernel that has none.
 
 Keras files
 -----------
@@ -136,11 +138,11 @@ class of your own must not have the name of one of these. A norm also stays if:
 - It is inside another layer, or in a model within a TimeDistributed.
 - It is in a nested model of an `.h5` file whose weights are not named after their layers.
 
-A folded norm leaves a linear Activation, which computes nothing, if it was an output.
-Keras also finds weights by the order of the layers, which
-can change when one is taken out, so numbn lays them out for the new order. Where it cannot be sure
-of that, all norms of that model leave an Activation: if two models share a layer, after `add_loss`,
-and in a nested model of an `.h5` file whose weights would have to be reordered.
+A folded norm leaves a linear Activation, which computes nothing, if it was an output. Keras finds
+weights by the order of the layers, which can change when one is taken out, so numbn lays them out
+for the new order. Where it cannot be sure of that, all norms of that model leave an Activation: if
+two models share a layer, after `add_loss`, and in a nested model of an `.h5` file whose weights
+would have to be reordered.
 
 Memory peaks at about twice the file's size plus 10 MB, and an archive's weights are unpacked into a
 temporary file. A file that is damaged, whose config does not fit its weights, or that is past one
@@ -156,10 +158,11 @@ of these limits is refused:
 
 from .._common import formerly_in as _formerly_in
 from .._folding.adapters import fold, recalibrate, to_training
-from .._folding.rules import Folded as _Folded
-from .._folding.rules import Kept as _Kept
+from .._folding.rules import Folded as Folded  # a pickled report looks for its entries here
+from .._folding.rules import Kept as Kept
 from .._folding.rules import Report
 
 __all__ = ["Report", "fold", "recalibrate", "to_training"]
 
-_formerly_in("numbn.graph._report", Report, _Folded, _Kept)
+# Pickles of the first release name this module.
+_formerly_in("numbn.graph._report", Report, Folded, Kept)

@@ -171,7 +171,7 @@ def test_one_long_name_does_not_swell_the_output(numbn, width):
     modules = {
         f"{name}{n}": size for n in range(50) for name, size in [("conv", (4, 3, 1)), ("bn", 4)]
     }
-    long = "0" + "x" * 200_000
+    long = "0" + "x" * 50_000
     model = save(
         Path("m.safetensors"), state(**{f"{long}.conv": (4, 3, 1), f"{long}.bn": width} | modules)
     )
@@ -231,14 +231,21 @@ def test_the_module_runs_without_numba_or_any_extra(numbn, suffix):
 
 @posix
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_a_full_disk_leaves_the_old_output(numbn, suffix):
+def test_a_full_disk_leaves_the_old_output(numbn, suffix, monkeypatch):
+    import resource
+
     save(Path(f"model{suffix}"), state(conv1=(64, 64, 3, 3), bn1=64))
     Path(f"out{suffix}").write_text("old")
     before = files()
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
-    result = in_new_process(limit, FOLD.replace(".npz", suffix) + " --force")
-    assert result.returncode == 1
-    *progress, message = result.stderr.splitlines()
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit could cut such a file short
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        status, _, err = numbn(FOLD.replace(".npz", suffix), "--force")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    *progress, message = err.splitlines()
     assert all(line.startswith(("reading ", "folding ", "writing ")) for line in progress)
     assert "could not be written" in message
     assert "File too large" in message

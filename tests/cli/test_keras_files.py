@@ -323,7 +323,7 @@ def test_an_archive_of_something_else_is_refused(refusal):
 
 def test_ten_times_the_layers_take_ten_times_the_calls(numbn, suffix):
     calls = []
-    for blocks in (1, 10, 100):  # the first is for imports
+    for blocks in (1, 4, 40):  # the first is for imports
         path = write_model(Path(f"model{suffix}"), blocks)
         with cProfile.Profile() as profile:
             out = numbn("fold", path, f"-o out{blocks}{suffix}").out

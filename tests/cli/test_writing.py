@@ -43,7 +43,7 @@ def test_a_stop_at_any_step_leaves_the_old_output_or_the_new(stop, old, tmp_path
     if old:
         write(folder, "old")
     code = f"from {__name__} import write; write('.', 'new')"
-    results = stopped_at_each_step(folder, code, getattr(signal, stop))
+    results = stopped_at_each_step(folder, code, getattr(signal, stop), f"import {__name__}")
 
     assert {read(result) for result in results} == {old, "new new"}
     assert modes(results[-1]).keys() == {"list", "a", "b"}

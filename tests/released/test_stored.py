@@ -1,6 +1,7 @@
 """What users stored with any release opens, whole."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -108,6 +109,13 @@ def test_the_objects_of_folding(objects):
         assert (type(stored), str(stored)) == (type(fresh), str(fresh))
 
 
+def test_new_pickles_of_folding_name_no_private_module(objects):
+    names = "layout", "scale_shift", "fold_report", "graph_report", "errors"
+    data = pickle.dumps([objects[name] for name in names])
+    assert not re.search(rb"numbn[\w.]*\._", data)
+    assert list(map(repr, pickle.loads(data))) == [repr(objects[name]) for name in names]
+
+
 def test_plans_still_fold(release, objects):
     expected = fold.weights(samples.state(), samples.PLAN)[0]
     for plan in (objects["plan"], release / "plan.json"):
@@ -134,7 +142,12 @@ def test_pickled_models_compute_the_same_and_still_train(release):
         x = torch_samples.input_of(name).requires_grad_()
         torch.testing.assert_close(model(x), stored["outputs"][name])
         assert repr(model)
-        pickle.loads(pickle.dumps(model)).train()(x).square().sum().backward()
-        assert x.grad.isfinite().all()
+        training = pickle.loads(pickle.dumps(model)).train()
+        y = training(x)
+        gy = torch.arange(float(y.numel())).cos().view(y.shape)
+        (gx,) = torch.autograd.grad(y, x, gy)
+        step = 1e-3 * gx / gx.norm()  # along its gradient, the loss rises by the gradient's length
+        rise = ((training(x + step) - training(x - step)) * gy).sum()
+        assert rise.item() / 2e-3 == pytest.approx(gx.norm().item(), rel=0.02), name
     assert stored["models"]["subclass"].describe() == "a subclass"
     assert isinstance(stored["models"]["synchronized subclass"], numbn.torch.SyncBatchNorm)

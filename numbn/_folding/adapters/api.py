@@ -1,4 +1,4 @@
-"""The public functions: find the format's adapter, and run the neutral code over it."""
+"""The public functions: each finds the adapter of the model's format, and calls that."""
 
 from collections.abc import Iterable, Mapping
 from types import ModuleType
@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from ..rules import Report, apply_rules, write_folded, write_training
-from .registry import FORMATS
+from ..rules import Report
+from .registry import FORMATS, ONNX, Format
 
 Model = TypeVar("Model")
 
@@ -35,22 +35,17 @@ def fold(
     raises `numbn.fold.FoldError`.
     """
     names = [outputs] if isinstance(outputs, str) else list(outputs or ())
-    return fold_with(_adapter(model), model, names, partial, freeze_initializers)
+    if freeze_initializers and _format(model) is not FORMATS[ONNX]:
+        raise TypeError("freeze_initializers is for ONNX models")
+    return fold_with(_format(model).load(), model, names, partial, freeze_initializers)
 
 
 def fold_with(
     adapter: ModuleType, model: Model, outputs: list[str], partial: bool, freeze_initializers: bool
 ) -> tuple[Model, Report]:
-    """Fold with the adapter's own `fold` if it has one, or else with its `read` and `Writer`."""
-    if freeze_initializers:
-        if not hasattr(adapter, "fold_frozen"):
-            raise TypeError("freeze_initializers is for ONNX models")
-        return adapter.fold_frozen(model, outputs, partial)
-    if hasattr(adapter, "fold"):
-        return adapter.fold(model, outputs, partial)
-    graph = adapter.read(model, outputs)
-    report = apply_rules(graph, partial=partial)
-    return write_folded(graph, model, adapter.Writer), report
+    """Call the adapter's `fold`. Only that of ONNX takes `freeze_initializers`."""
+    options = {"freeze_initializers": True} if freeze_initializers else {}
+    return adapter.fold(model, outputs, partial, **options)
 
 
 def to_training(model: Model, *, eps: float | None = None) -> tuple[Model, dict[str, list[str]]]:
@@ -65,12 +60,7 @@ def to_training(model: Model, *, eps: float | None = None) -> tuple[Model, dict[
     mapping names nodes, and Keras's frozen form is found as long as its `Rsqrt` has not been
     evaluated away. Layer norms stay. A norm inside a subgraph or a function is an error.
     """
-    adapter = _adapter(model)
-    if hasattr(adapter, "to_training"):
-        training, estimates = adapter.to_training(model, eps)
-    else:
-        graph, norms = adapter.stored_norms(model)
-        training, estimates = write_training(graph, norms, model, adapter.Writer, eps)
+    training, estimates = _format(model).load().to_training(model, eps)
     mapping: dict[str, list[str]] = {}
     for estimate in estimates:
         mapping.setdefault(estimate.norm.mean, []).append(estimate.mean)
@@ -87,18 +77,17 @@ def recalibrate(model: Model, batches: Iterable[Mapping[str, ArrayLike]]) -> Mod
     read the same mean and variance share one estimate.
 
     The batches are read once, into a temporary file. The model then runs over them on onnxruntime
-    once for each norm on its longest path, each time as far as that norm. For a ResNet-50 that
-    costs about 25 whole passes, so prefer some hundreds of typical samples to a whole data set.
+    once for each norm on its longest path, each time as far as that norm. So the cost grows with
+    the square of the depth: prefer some hundreds of typical samples to a whole data set.
     """
-    adapter = _adapter(model)
-    if not hasattr(adapter, "recalibrate"):
+    if _format(model) is not FORMATS[ONNX]:
         raise TypeError("recalibrate takes an ONNX model: for a GraphDef, run to_training's graph")
-    return adapter.recalibrate(model, batches)
+    return FORMATS[ONNX].load().recalibrate(model, batches)
 
 
-def _adapter(model: Any) -> ModuleType:
+def _format(model: Any) -> Format:
     message = getattr(getattr(model, "DESCRIPTOR", None), "name", None)
     for format in FORMATS.values():
         if format.message == message:
-            return format.load()
+            return format
     raise TypeError(f"model must be an onnx.ModelProto or a GraphDef, got {type(model).__name__}")

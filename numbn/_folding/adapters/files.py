@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..._common import atomic_write, check_output, require
+from ..._common import atomic_write, check_output
 from ..rules import Report
 from .api import fold_with
 from .registry import FORMATS
@@ -18,10 +18,9 @@ class GraphFile:
 
     def __init__(self, path: Path) -> None:
         format = FORMATS[path.suffix.lower()]
-        require(format.package, extra=format.extra, purpose=f"reading {path.suffix} files")
-        self.adapter, self._format = format.load(), format.load("files")
+        self._files, self.adapter = format.files(), format.load()
         self.path = path
-        self.model, self.data_files = self._format.load(path)
+        self.model, self.data_files = self._files.load(path)
 
     def write(self, model: Any, output: Path, *, force: bool) -> None:
         with self.writing(model, output, force=force):
@@ -38,7 +37,7 @@ class GraphFile:
         check_output(output, self.path, *self.data_files, force=force)
 
         def repoint(path: Path, names: Mapping[str, str]) -> None:
-            self._format.repoint(draft, path, names)
+            self._files.repoint(draft, path, names)
 
         with atomic_write(output, repoint) as draft:
             for part in self._save(model, draft):
@@ -46,7 +45,7 @@ class GraphFile:
             yield draft
 
     def _save(self, model: Any, path: Path) -> list[Path]:
-        return self._format.save(model, path, external=bool(self.data_files))
+        return self._files.save(model, path, external=bool(self.data_files))
 
 
 @dataclass(frozen=True)

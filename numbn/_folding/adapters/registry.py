@@ -11,13 +11,20 @@ from ..._common import require
 class Format(NamedTuple):
     adapter: str  # its package here
     suffix: str
-    message: str  # by name, since TensorFlow and TensorBoard each have a GraphDef class; or empty
+    # The protobuf class of a model in memory, if there is one. It goes by name, since TensorFlow
+    # and TensorBoard each have a GraphDef class.
+    message: str
     package: str  # what reads its files
     extra: str  # of numbn, which brings that package
 
-    def load(self, module: str = "") -> ModuleType:
-        """Import the adapter, or one of its modules."""
-        return importlib.import_module(f".{self.adapter}.{module}".rstrip("."), __package__)
+    def load(self) -> ModuleType:
+        """Import the adapter. It has `fold`, and `to_training` if it takes a message."""
+        return importlib.import_module(f".{self.adapter}", __package__)
+
+    def files(self) -> ModuleType:
+        """Import the adapter's module with `load` and `save`, or say which extra it needs."""
+        require(self.package, extra=self.extra, purpose=f"reading {self.suffix} files")
+        return importlib.import_module(f".{self.adapter}.files", __package__)
 
 
 ONNX = ".onnx"
@@ -33,6 +40,4 @@ FORMATS = {
 
 def holds_graph(path: Path) -> bool:
     """Say whether a file holds a whole model, where its suffix could also mean weights alone."""
-    format = FORMATS[path.suffix.lower()]
-    require(format.package, extra=format.extra, purpose=f"reading {path.suffix} files")
-    return format.load("files").holds_model(path)
+    return FORMATS[path.suffix.lower()].files().holds_model(path)

@@ -3,6 +3,8 @@
 layer → norm    s·(W·x + b) + t  =  (s·W)·x + (s·b + t)
 norm → layer    W·(s·x + t) + b  =  (W·s)·x + (W·t + b)
 scale alone     W·relu(s·x + t)  =  (W·s)·relu(x + t/s)    if s > 0
+
+In this package, `taps` is a weight viewed as (group, output in group, input in group, *kernel).
 """
 
 import math

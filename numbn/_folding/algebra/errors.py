@@ -7,9 +7,13 @@ from contextlib import contextmanager
 class FoldError(ValueError):
     """A `ValueError` for a fold that was refused. The message says why."""
 
+    __module__ = "numbn.fold"
+
 
 class ShiftError(FoldError):
     """Raised when only the shift cannot be folded. `reason` is the message without its advice."""
+
+    __module__ = "numbn.fold"
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)

@@ -43,6 +43,8 @@ class Layout:
     Layout(kind='deconv', axes='io...', groups=2)
     """
 
+    __module__ = "numbn.fold"
+
     kind: str
     axes: str
     groups: int = 1
@@ -147,3 +149,6 @@ class Layout:
 def _check_kind(kind: str) -> None:
     if kind not in KINDS:
         raise FoldError(f"unknown kind of layer {kind!r}: choose from {', '.join(KINDS)}")
+
+
+__test__ = {"Layout": Layout}  # doctest passes over a class with another `__module__`

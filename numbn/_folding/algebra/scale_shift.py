@@ -20,6 +20,8 @@ class ScaleShift:
     (array([0.5]), array([-0.5]))
     """
 
+    __module__ = "numbn.fold"
+
     __slots__ = ("_deviation", "_mean", "scale", "shift")
 
     def __init__(self, scale: ArrayLike, shift: ArrayLike) -> None:
@@ -116,3 +118,6 @@ def _per_channel(**values: ArrayLike) -> list[Array]:
         raise FoldError(f"the norm's arrays differ in shape: {found}")
     (shape,) = shapes
     return [np.broadcast_to(array, shape) for array in arrays.values()]
+
+
+__test__ = {"ScaleShift": ScaleShift}  # doctest passes over a class with another `__module__`

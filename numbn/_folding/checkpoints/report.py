@@ -12,6 +12,8 @@ _VERSION = 1
 class FoldedPair:
     """A layer and the norm that was folded into it, by their full names in the input."""
 
+    __module__ = "numbn.fold"
+
     layer: str
     norm: str
     kind: str
@@ -40,6 +42,8 @@ class Report:
             `groups`, `direction`, `eps`, `bias_added` and `norm_removed`.
         kept: A mapping from each other norm to the reason.
     """
+
+    __module__ = "numbn.fold"
 
     framework: str
     keep_norms: bool

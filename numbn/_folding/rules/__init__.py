@@ -1,17 +1,17 @@
 """A graph that is independent of any format, and the rules that fold its norms.
 
 An adapter reads its format into this *neutral view*, gives each node a role, and writes it back.
+A *scaling* is any node that computes scale·x + shift, be it a batch norm or a product or a sum with
+a constant. `paths` finds the layers that can take one, and `moves` folds it into them.
 """
 
 from .constants import (
     ARITHMETIC,
-    ELEMENTWISE,
     IDENTITY,
     Constants,
     Recipe,
     cast,
     count,
-    elementwise,
     stored,
 )
 from .moves import apply_rules, merge_neighbours
@@ -34,13 +34,12 @@ from .roles import (
     along,
 )
 from .shapes import Shape, broadcast, from_end, length, refined, with_length
-from .training import StoredNorm, TrainingWriter, check_all_in_reach, write_training
+from .training import Estimate, StoredNorm, TrainingWriter, check_all_in_reach, write_training
 from .view import FOLDED, MALFORMED, Graph, Node, Reading, Value, checking
 from .writing import write_folded
 
 __all__ = [
     "ARITHMETIC",
-    "ELEMENTWISE",
     "FOLDED",
     "IDENTITY",
     "MALFORMED",
@@ -48,6 +47,7 @@ __all__ = [
     "Clamp",
     "Concat",
     "Constants",
+    "Estimate",
     "Folded",
     "Graph",
     "Identity",
@@ -76,7 +76,6 @@ __all__ = [
     "check_all_in_reach",
     "checking",
     "count",
-    "elementwise",
     "from_end",
     "input_statistics",
     "length",

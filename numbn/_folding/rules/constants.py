@@ -26,20 +26,6 @@ ARITHMETIC: dict[str, Arithmetic] = {
     "Div": "div",
     "RealDiv": "div",
 }
-ELEMENTWISE: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "AddV2": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "RealDiv": np.divide,
-    "Neg": np.negative,
-    "Sqrt": np.sqrt,
-    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
-    "Reciprocal": np.reciprocal,
-    "ZerosLike": np.zeros_like,
-    "OnesLike": np.ones_like,
-}
 
 
 def _total_size(*arrays: Array) -> int:
@@ -61,13 +47,6 @@ def stored(load: Callable[[], Array], count: int) -> Recipe:
     return Recipe(load, lambda: -_PER_STORED * count)
 
 
-def elementwise(op: str) -> Recipe:
-    return Recipe(
-        lambda *arrays: ELEMENTWISE[op](*(as_floats(array, "operand") for array in arrays)),
-        lambda *arrays: math.prod(np.broadcast_shapes(*(array.shape for array in arrays))),
-    )
-
-
 def cast(x: Array, dtype: np.dtype[Any]) -> Array:
     if x.dtype.itemsize == 1 and x.dtype != bool:
         as_floats(x, "stored array")  # the first step of dequantizing it
@@ -87,33 +66,34 @@ class _Budget:
 class Constants:
     """The constants of a graph, each evaluated when it is first asked for.
 
-    `operation` tells how to evaluate a node, or gives None, or raises a FoldError that ends the
-    sentence "its weight ...". `operands` names the values whose contents a node needs. The
-    constants of a subgraph share their limit with those that they lie `within`.
+    `recipe_of` returns how to evaluate a node, or None if it cannot. It may also raise a FoldError
+    whose message completes a sentence like "its weight ...". `operands` names the values whose
+    contents a node needs. For a subgraph, `within` is the constants of the graph around it: both
+    count against one `LIMIT`.
     """
 
     def __init__(
         self,
         graph: Graph,
-        operation: Callable[[Node], Recipe | None],
+        recipe_of: Callable[[Node], Recipe | None],
         *,
         operands: Callable[[Node], Sequence[str]] = attrgetter("reads"),
         within: "Constants | None" = None,
     ) -> None:
         self._graph = graph
         self._operands = operands
-        self._operations: dict[str, Recipe] = {}
+        self._recipes: dict[str, Recipe] = {}
         self._why_not: dict[str, str] = {}
         self._arrays: dict[str, Array] = {}
         self._budget: _Budget = within._budget if within else _Budget()
         for node in graph:
             try:
-                self._operations[node.writes[0]] = self._plan(node, operation)
+                self._recipes[node.writes[0]] = self._checked_recipe(node, recipe_of)
             except FoldError as reason:
                 self._why_not.update(dict.fromkeys(node.writes, str(reason)))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._operations
+        return name in self._recipes
 
     def get(self, name: str, what: str) -> Array:
         """Return the constant `name`, or refuse in words that call it `what`."""
@@ -156,10 +136,10 @@ class Constants:
         if name not in self:
             raise FoldError(self._why_not.get(name, "is not constant"))
 
-    def _plan(self, node: Node, operation: Callable[[Node], Recipe | None]) -> Recipe:
+    def _checked_recipe(self, node: Node, recipe_of: Callable[[Node], Recipe | None]) -> Recipe:
         for name in self._operands(node):
             self._require(name)
-        if len(node.writes) != 1 or (result := operation(node)) is None:
+        if len(node.writes) != 1 or (result := recipe_of(node)) is None:
             raise FoldError(f"comes from {node}, which numbn does not evaluate")
         return result
 
@@ -174,16 +154,16 @@ class Constants:
             if missing := [read for read in self._operands(node) if read not in self._arrays]:
                 stack += [name, *missing]
             else:
-                self._arrays[name] = self._compute(node, self._operations[name])
+                self._arrays[name] = self._compute(node, self._recipes[name])
         return self._arrays[target]
 
-    def _compute(self, node: Node, operation: Recipe) -> Array:
+    def _compute(self, node: Node, recipe: Recipe) -> Array:
         arrays = [self._arrays[name] for name in self._operands(node)]
         try:
-            if (cost := operation.cost(*arrays)) <= self._budget.left:
+            if (cost := recipe.cost(*arrays)) <= self._budget.left:
                 self._budget.left -= cost
                 with np.errstate(all="ignore"):  # what is not finite is refused where it is used
-                    return np.asarray(operation.compute(*arrays))
+                    return np.asarray(recipe.compute(*arrays))
         except FoldError as refusal:
             raise FoldError(f"cannot be evaluated, as {refusal}") from None
         raise FoldError(f"is past the limit on evaluating constants, {LIMIT:,} numbers")

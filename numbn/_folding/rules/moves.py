@@ -51,7 +51,7 @@ def apply_rules(graph: Graph, *, partial: bool, offer_partial: bool = True) -> R
         while any(sweep(rule) for rule in rules):
             pass
     for node in graph.nodes:
-        if node.rewritten or node.removed:  # the steps within it are no longer taken
+        if node.rewritten or node.removed:  # so what it absorbed loses its inner values
             _mark_changed(follower.inputs[0] for follower in node.absorbed)
 
     kept = []

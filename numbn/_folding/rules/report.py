@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Folded:
     """The node `norm` went `into` these nodes. If `partial`, its shift or a cap stayed behind."""
 
+    __module__ = "numbn.graph"
+
     norm: str
     into: tuple[str, ...]
     partial: bool = False
@@ -19,6 +21,8 @@ class Folded:
 @dataclass(frozen=True)
 class Kept:
     """The node `norm` is still in the graph, for this `reason`."""
+
+    __module__ = "numbn.graph"
 
     norm: str
     reason: str
@@ -35,6 +39,8 @@ class Report:
     kept one has the `norm` and a `reason`. A multiplication by a constant vector counts as a norm,
     since that is all that freezing leaves of one.
     """
+
+    __module__ = "numbn.graph"
 
     folded: tuple[Folded, ...]
     kept: tuple[Kept, ...]

@@ -27,7 +27,7 @@ class Layer:
     geometry: dict[str, Any] = field(default_factory=dict)  # for `fold.into_next`
     separate_bias: bool = False  # the format adds the bias in a node of its own
     compute_dtype: np.dtype[Any] | None = None  # if it casts its weight to another type to run
-    taken: ScaleShift | None = None  # all that has been folded into it from before
+    taken: ScaleShift | None = None  # the composition of the earlier norms that it has taken
 
     @property
     def inputs(self) -> int:
@@ -218,6 +218,8 @@ class CappedRelu:
 
 @dataclass(frozen=True)
 class Concat:
+    """Joins its inputs along `axis`."""
+
     axis: int
 
     @classmethod
@@ -261,7 +263,7 @@ class Resample:
 
 @dataclass(frozen=True)
 class Identity:
-    pass
+    """Passes its input on, as a dropout does at inference."""
 
 
 @dataclass(frozen=True)

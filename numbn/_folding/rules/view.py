@@ -18,6 +18,8 @@ FOLDED = "_folded"  # the suffix of a value whose contents a fold has changed
 
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
+    """A tensor that flows between nodes."""
+
     name: str
     producer: "Node | None" = None
     consumers: "dict[Node, int]" = field(default_factory=dict)  # how often each reads it
@@ -29,6 +31,8 @@ class Value:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
+    """An operator of the model. Its `role` says what it computes, if the rules can use that."""
+
     # What an adapter states.
     name: str
     op: str

@@ -76,8 +76,8 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_the_old_model_or_the_new(sour
     onnx.save(new, source.with_name("new.onnx"), save_as_external_data=True)
 
     code = "main(['fold', 'new.onnx', '-o', 'out.onnx', '--force'])"
-    found = []
-    for folder in stopped_at_each_step(source.parent, code, signal.SIGKILL, "import onnx"):
+    imports, found = "import numbn._folding.adapters.onnx", []
+    for folder in stopped_at_each_step(source.parent, code, signal.SIGKILL, imports):
         result = run(folder / "out.onnx", inputs)
         (name,) = (name for name in answers if np.allclose(result, answers[name], 0, 1e-3))
         found.append(name)
@@ -134,8 +134,15 @@ def large_tensor(dtype, name=""):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize("external", [False, True])
-@pytest.mark.parametrize("layers", [1, 16])
+@pytest.mark.parametrize(
+    ("layers", "external"),
+    [
+        (1, False),
+        pytest.param(1, True, marks=pytest.mark.huge),
+        pytest.param(16, False, marks=pytest.mark.huge),
+        (16, True),
+    ],
+)
 def test_folding_takes_less_than_three_times_the_models_size(source, output, layers, external):
     net, width = Net(), int((8e6 / layers) ** 0.5)
     x = net.input("N", width)
@@ -198,7 +205,8 @@ def test_a_file_that_is_no_graph_is_refused(source, output, suffix, contents):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pb"])
-def test_damaged_bytes_give_a_result_or_a_refusal_and_never_a_crash(tmp_path, suffix):
+@pytest.mark.parametrize("trials", [100, pytest.param(2000, marks=pytest.mark.huge)])
+def test_damaged_bytes_give_a_result_or_a_refusal_and_never_a_crash(tmp_path, suffix, trials):
     pytest.importorskip("tensorboard")
     if suffix == ".onnx":
         net = Net()
@@ -209,13 +217,13 @@ def test_damaged_bytes_give_a_result_or_a_refusal_and_never_a_crash(tmp_path, su
         intact = (Path(__file__).parents[2] / "data" / "tf_fused_frozen.pb").read_bytes()
     rng = np.random.default_rng(0)
     path, survivors = tmp_path / f"model{suffix}", 0
-    for _ in range(400):
+    for _ in range(trials):
         damaged = bytearray(intact)
         damaged[rng.integers(len(damaged))] = rng.choice([0, 1, 2, 7, 127, 255, rng.integers(256)])
         path.write_bytes(damaged)
         with suppress(FoldError):
             survivors += bool(str(fold_file(path, None, partial=True).report))
-    assert 0 < survivors < 400
+    assert 0 < survivors < trials
 
 
 def test_damaged_samples_are_refused(tmp_path):

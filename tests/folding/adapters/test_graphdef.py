@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import numbn
 from numbn import graph
 from numbn.fold import FoldError
+
+from ...reference import Reference
 
 tf = pytest.importorskip("tensorflow")
 v1, raw = tf.compat.v1, tf.raw_ops
@@ -540,17 +541,18 @@ def test_the_training_graph_is_the_inference_graph_with_minibatch_statistics(nor
     (mean, [mean_output]), (var, [var_output]) = mapping.items()
     y, *estimates = run(training, x, ["y:0", f"{mean_output}:0", f"{var_output}:0"])
 
-    moments = numbn.moments(x, channel_axis=axis)
-    np.testing.assert_allclose(estimates, [moments.mean, moments.var], 1e-6)
+    others = tuple(other for other in range(x.ndim) if other != axis)
+    moments = {mean: x.mean(others, np.float64), var: x.var(others, np.float64)}
+    np.testing.assert_allclose(estimates, list(moments.values()), 1e-6)
     for node in model.node:
         if node.name in mapping:
-            values = (moments.mean if node.name == mean else moments.var).astype(np.float32)
+            values = moments[node.name].astype(np.float32)
             node.attr["value"].tensor.tensor_content = values.tobytes()
     np.testing.assert_allclose(y, run(model, x), 0, 1e-5)
     assert unused(training) == {"y", mean, var, mean_output, var_output}
 
 
-def test_the_training_graph_and_its_gradient_match_the_engine():
+def test_the_training_graph_and_its_gradient_match_the_reference():
     model = build(fused)
     gamma, beta = (stored(model, f"FusedBatchNormV3/{name}") for name in ("scale", "offset"))
     x, gy = random_input(model), random_input(model)
@@ -559,9 +561,9 @@ def test_the_training_graph_and_its_gradient_match_the_engine():
         ends = [session.graph.get_tensor_by_name(name) for name in ("y:0", "x:0")]
         y, (gx,) = session.run([ends[0], tf.gradients(*ends, tf.constant(gy))], {"x:0": x})
 
-    expected, stats = numbn.batch_norm_forward(x, gamma, beta, channel_axis=3, eps=0.5)
-    np.testing.assert_allclose(y, expected, 0, 2e-6)
-    np.testing.assert_allclose(gx, numbn.batch_norm_backward(gy, x, gamma, stats).x, 0, 2e-6)
+    reference = Reference(x, gamma, (3,), 0.5)
+    np.testing.assert_allclose(y, reference.forward(beta), 0, 2e-6)
+    np.testing.assert_allclose(gx, reference.backward(gy)[0], 0, 2e-6)
 
 
 def test_every_norm_of_a_frozen_keras_model_goes_to_training():

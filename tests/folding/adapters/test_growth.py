@@ -1,9 +1,11 @@
 """Work grows in step with the graph. Calls are counted here; the benchmarks take the time."""
 
 import cProfile
+import inspect
 import pstats
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -60,6 +62,16 @@ def model_of(pattern, count):
     return net.model(y)
 
 
+@contextmanager
+def at_most_100_more_frames():
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 100)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -70,12 +82,13 @@ def model_of(pattern, count):
         a_long_computed_constant,
     ],
 )
-def test_ten_times_the_nodes_take_ten_times_the_calls_and_no_recursion(pattern):
+@pytest.mark.parametrize("size", [20, pytest.param(200, marks=pytest.mark.huge)])
+def test_ten_times_the_nodes_take_ten_times_the_calls_and_no_recursion(pattern, size):
     graph.fold(model_of(pattern, 1))  # imports
     calls = []
-    for count in (110, 1100):  # deeper than Python's recursion limit
+    for count in (size, 10 * size):
         model = model_of(pattern, count)
-        with cProfile.Profile() as profile:
+        with at_most_100_more_frames(), cProfile.Profile() as profile:
             folded, _ = graph.fold(model)
         calls.append(pstats.Stats(profile).total_calls)
         assert not {"BatchNormalization", "Mul", "Add"} & set(ops(folded))
@@ -102,10 +115,11 @@ def scoped_blocks(count):
     return model
 
 
-def test_ten_times_the_subgraphs_and_calls_take_ten_times_the_work():
+@pytest.mark.parametrize("size", [5, pytest.param(50, marks=pytest.mark.huge)])
+def test_ten_times_the_subgraphs_and_calls_take_ten_times_the_work(size):
     graph.fold(scoped_blocks(1))
     calls = []
-    for count in (20, 200):
+    for count in (size, 10 * size):
         model = scoped_blocks(count)
         with cProfile.Profile() as profile:
             _, report = graph.fold(model)
@@ -114,16 +128,15 @@ def test_ten_times_the_subgraphs_and_calls_take_ten_times_the_work():
     assert calls[1] <= 10.5 * calls[0]
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".pb"])
-def test_folding_a_graph_imports_neither_numba_nor_tensorflow(tmp_path, suffix):
+def test_folding_a_graph_imports_neither_numba_nor_tensorflow(tmp_path):
     pytest.importorskip("tensorboard")
     script = """
 import pathlib, sys
 from numbn._folding.adapters.files import fold_file
-assert fold_file(pathlib.Path(sys.argv[1]), None).report.folded
+for path in sys.argv[1:]:
+    assert fold_file(pathlib.Path(path), None).report.folded
 assert not {"numba", "tensorflow"} & set(sys.modules)
 """
-    path = Path(__file__).parents[2] / "data" / "keras_frozen.pb"
-    if suffix == ".onnx":
-        (path := tmp_path / "model.onnx").write_bytes(model_of(blocks, 1).SerializeToString())
-    subprocess.run([sys.executable, "-c", script, path], check=True)
+    frozen = Path(__file__).parents[2] / "data" / "keras_frozen.pb"
+    (path := tmp_path / "model.onnx").write_bytes(model_of(blocks, 1).SerializeToString())
+    subprocess.run([sys.executable, "-c", script, path, frozen], check=True)

@@ -1,6 +1,7 @@
 """Keras saves each model here, and loads and runs what numbn makes of it."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,17 +17,31 @@ from .record_keras import FOLDER, randomize
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture(params=["keras", "tf_keras"])
-def keras(request):
-    package = pytest.importorskip(request.param)
+# A format is a package and the suffix of the file that it saves. Most tests run by default on each
+# package's usual one, and those of how weights are stored run on all.
+USUAL = ["keras.keras", "tf_keras.h5"]
+OTHER = ["keras.h5", "tf_keras.keras"]
+in_every_format = pytest.mark.parametrize("format", USUAL + OTHER)
+in_archives = pytest.mark.parametrize("format", ["keras.keras", "tf_keras.keras"])
+in_keras_3_archives = pytest.mark.parametrize("format", ["keras.keras"])
+
+
+@pytest.fixture(params=[*USUAL, *(pytest.param(name, marks=pytest.mark.huge) for name in OTHER)])
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def keras(format):
+    package = pytest.importorskip(Path(format).stem)
     package.backend.clear_session()
     package.utils.set_random_seed(0)
     return package
 
 
-@pytest.fixture(params=[".keras", ".h5"])
-def suffix(request):
-    return request.param
+@pytest.fixture
+def suffix(format):
+    return Path(format).suffix
 
 
 @pytest.fixture
@@ -66,6 +81,7 @@ def classes(model):
     return [name for names in nested for name in names if name != "InputLayer"]
 
 
+@in_every_format
 def test_the_recorded_files_open_after_the_fold(keras, suffix, tmp_path):
     name = "keras3" if keras.__name__ == "keras" else "keras2"
     fold_file(FOLDER / f"{name}{suffix}", output := tmp_path / f"folded{suffix}")
@@ -140,6 +156,7 @@ def test_the_guards(keras, fold):
     assert not {name for name, reason in reasons.items() if reason not in kept[name]}
 
 
+@in_every_format
 def test_nested_models_fold_inside_and_across_their_borders(keras, fold):
     layers, norm = keras.layers, keras.layers.BatchNormalization
     x = keras.Input((3,))
@@ -177,7 +194,7 @@ def test_custom_and_recurrent_layers_pass_through(keras, fold):
     assert list(fold(keras.Model(x, y), Squared=Squared)[1]) == ["custom"]
 
 
-@pytest.mark.parametrize("suffix", [".keras"])
+@in_archives
 def test_a_norm_folds_through_the_operators_of_tensors(keras, fold):
     x = keras.Input((3,))
     a, b, c = (keras.layers.Dense(3)(x) for _ in range(3))
@@ -186,7 +203,7 @@ def test_a_norm_folds_through_the_operators_of_tensors(keras, fold):
     assert list(fold(keras.Model(x, y))[1]) == ["constant"]
 
 
-@pytest.mark.parametrize("suffix", [".keras"])
+@in_archives
 def test_a_vocabulary_follows_its_layer_to_a_new_position(keras, fold):
     layers, x = keras.layers, keras.Input((1,), dtype="int64")
 
@@ -220,6 +237,7 @@ def test_a_norm_stays_where_the_type_changes(keras, fold):
     assert all("changes the type of its input" in reason for reason in kept.values())
 
 
+@in_every_format
 def test_a_norm_stays_if_keras_may_run_it_in_training_mode(keras, fold):
     layers = keras.layers
 
@@ -238,7 +256,7 @@ def test_a_norm_stays_if_keras_may_run_it_in_training_mode(keras, fold):
     assert all("training=True" in reason for reason in kept.values())
 
 
-@pytest.mark.parametrize("suffix", [".keras"])
+@in_archives
 @pytest.mark.parametrize("holder", ["custom", "wrapped custom", "wrapped model"])
 def test_so_it_does_after_a_layer_that_may_pass_training_on(keras, fold, holder):
     layers = keras.layers
@@ -265,7 +283,7 @@ def test_so_it_does_after_a_layer_that_may_pass_training_on(keras, fold, holder)
     assert list(kept) == (["late"] if keras.__name__ == "keras" else [])
 
 
-@pytest.mark.parametrize(("keras", "suffix"), [("tf_keras", ".keras")], indirect=["keras"])
+@pytest.mark.parametrize("format", ["tf_keras.keras"])
 def test_a_norm_along_the_rows_stays_after_a_conv_with_two_batch_axes(keras, fold):
     layers = keras.layers
 
@@ -278,7 +296,7 @@ def test_a_norm_along_the_rows_stays_after_a_conv_with_two_batch_axes(keras, fol
     assert ["another axis" in reason for reason in kept.values()] == [True]
 
 
-@pytest.mark.parametrize(("keras", "suffix"), [("keras", ".keras")], indirect=["keras"])
+@in_keras_3_archives
 def test_an_activation_function_is_not_counted_as_a_layer(keras, fold):
     layers, x = keras.layers, keras.Input((4,))
     y = keras.activations.relu(layers.BatchNormalization()(layers.Dense(4)(x)))
@@ -313,7 +331,7 @@ def test_time_distributed_layers_fold_as_they_do_without_it(keras, fold):
     assert len(folded.layers) == len(steps) - 2  # the last norm leaves an Activation
 
 
-@pytest.mark.parametrize("suffix", [".keras"])
+@in_archives
 def test_a_layer_that_two_time_distributed_share_takes_no_norm(keras, suffix, tmp_path):
     layers, x = keras.layers, keras.Input((3, 3))
     dense = layers.Dense(3)
@@ -322,7 +340,7 @@ def test_a_layer_that_two_time_distributed_share_takes_no_norm(keras, suffix, tm
     assert [kept.norm for kept in fold_file(source, None).report.kept] == ["bn"]
 
 
-@pytest.mark.parametrize(("keras", "suffix"), [("keras", ".keras")], indirect=["keras"])
+@in_keras_3_archives
 def test_quantized_and_lora_layers_stay_and_bfloat16_folds(keras, fold):
     layers = keras.layers
     steps = [keras.Input((4,))]
@@ -339,7 +357,7 @@ def test_quantized_and_lora_layers_stay_and_bfloat16_folds(keras, fold):
     assert "it has LoRA weights" in kept["lora"]
 
 
-@pytest.mark.parametrize("suffix", [".keras"])
+@in_archives
 def test_a_subclassed_model_is_sent_to_the_plan_route(keras, suffix, tmp_path):
     class Mine(keras.Model):
         def call(self, x):

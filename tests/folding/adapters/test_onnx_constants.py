@@ -161,8 +161,15 @@ def test_frozen_initializers_fold_and_are_inputs_no_more():
     assert [info.name for info in folded.graph.input] == ["x"]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize(
+    ("dynamo", "dynamic"),
+    [
+        (False, False),
+        (False, True),
+        pytest.param(True, False, marks=pytest.mark.huge),
+        (True, True),
+    ],
+)
 def test_what_pytorchs_exporters_leave_unevaluated_folds(dynamo, dynamic):
     torch = pytest.importorskip("torch")
     pytest.importorskip("onnxscript")

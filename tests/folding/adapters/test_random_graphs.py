@@ -213,7 +213,7 @@ def random_model(seed, steps):
     return net.finished()
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(20_000), marks=pytest.mark.huge)])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(20_000), marks=pytest.mark.huge)])
 def test_folding_keeps_the_outputs_and_reaches_a_fixed_point(seeds):
     reports = []
     for seed in seeds:

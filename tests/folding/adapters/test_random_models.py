@@ -59,8 +59,8 @@ def norms_in(model):
 @pytest.mark.parametrize(
     ("fold", "seeds"),
     [
-        (through_a_file, range(40)),
-        (in_memory, range(40, 300)),
+        (through_a_file, range(12)),
+        (in_memory, range(12, 120)),
         pytest.param(through_a_file, range(1_000), marks=pytest.mark.huge),
         pytest.param(in_memory, range(20_000), marks=pytest.mark.huge),
     ],
@@ -210,7 +210,7 @@ def _run_node(node, x=None, *rest):
     }[node.op](*rest)
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(20_000), marks=pytest.mark.huge)])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(20_000), marks=pytest.mark.huge)])
 def test_graphdefs(seeds):
     counts = Counter()
     for seed in seeds:

@@ -46,7 +46,12 @@ def test_the_light_models_fold(name, folded, kept):
 
 @pytest.mark.parametrize(
     ("name", "partial"),
-    [("resnet50", False), ("inception_v2", False), ("shufflenet", False), ("densenet121", True)],
+    [
+        pytest.param("resnet50", False, marks=pytest.mark.huge),
+        pytest.param("inception_v2", False, marks=pytest.mark.huge),
+        ("shufflenet", False),
+        pytest.param("densenet121", True, marks=pytest.mark.huge),
+    ],
 )
 def test_the_light_models_keep_their_logits(name, partial):
     model = light_model(name)

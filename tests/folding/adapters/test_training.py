@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-import numbn
 from numbn import graph
 from numbn.fold import FoldError
 
+from ...reference import Reference
 from .onnx_models import Net, onnx, ops, run
 
 rng = np.random.default_rng(0)
@@ -29,7 +29,7 @@ def one_norm(*shape, **options):
 @pytest.mark.parametrize("opset", [7, 9, 15, 18])
 @pytest.mark.parametrize("shape", [(3,), (3, 5), (3, 4, 5)])
 @pytest.mark.parametrize("eps", [None, 1e-3])
-def test_the_training_graph_matches_the_engine(opset, shape, eps):
+def test_the_training_graph_matches_the_reference(opset, shape, eps):
     model = one_norm(*shape, opset=opset)
     original = model.SerializeToString()
     training, mapping = graph.to_training(model, eps=eps)
@@ -42,10 +42,9 @@ def test_the_training_graph_matches_the_engine(opset, shape, eps):
     y, *estimates = run(
         training, {"x": x}, [model.graph.output[0].name, *mapping[mean], *mapping[var]]
     )
-    stored, moments = arrays(model), numbn.moments(x)
-    expected = numbn.batch_norm(x, stored[gamma], stored[beta], eps=eps or 0.25)
-    np.testing.assert_allclose(y, expected, 0, 2e-6)
-    np.testing.assert_allclose(estimates, [moments.mean, moments.var], 1e-6)
+    reference = Reference(x, arrays(model)[gamma], (1,), eps or 0.25)
+    np.testing.assert_allclose(y, reference.forward(arrays(model)[beta]), 0, 2e-6)
+    np.testing.assert_allclose(estimates, [reference.mean.ravel(), reference.var.ravel()], 1e-6)
 
 
 def test_a_vector_is_a_batch_of_one_channel():

@@ -41,7 +41,12 @@ print(used("VmHWM") - before)"""
 
 @pytest.mark.parametrize(
     ("suffix", "package"),
-    [("safetensors", "numpy"), ("npz", "numpy"), ("h5", "h5py"), ("pt", "torch")],
+    [
+        ("safetensors", "numpy"),
+        ("npz", "numpy"),
+        ("h5", "h5py"),
+        pytest.param("pt", "torch", marks=pytest.mark.huge),
+    ],
 )
 def test_a_plan_reads_no_numbers(arrays, suffix, package, tmp_path):
     save(tmp_path / f"model.{suffix}", arrays)

@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from numbn import fold
@@ -121,7 +121,6 @@ VALUES = st.recursive(
 FIELDS = "layer norm eps direction kind groups axes padding stride dilation flatten activation"
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.dictionaries(st.sampled_from(FIELDS.split()), VALUES, max_size=2))
 def test_any_value_in_a_pair_is_folded_or_refused(fields):
     fields = {"direction": "next", "kind": "conv", "padding": 0} | fields

@@ -153,7 +153,7 @@ def test_no_shard_is_written_over_an_input_or_without_force(index, tmp_path):
         fold.file(index, tmp_path / "model.json", PLAN)
 
 
-@pytest.mark.parametrize("stop", ["SIGKILL", "SIGTERM"])
+@pytest.mark.parametrize("stop", ["SIGKILL", pytest.param("SIGTERM", marks=pytest.mark.huge)])
 def test_the_command_stopped_at_any_step_leaves_the_old_model_or_the_new(index, stop):
     fold.file(index, index.with_name("out.json"), plan("conv*:bn*", eps=0.5))
     old, new = load(index.with_name("out.json")), fold.weights(ARRAYS, PLAN, keep_norms=True)[0]

@@ -1,18 +1,34 @@
 """The TensorFlow operations that freezing leaves between a stored array and its use."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ...algebra import Array, FoldError
-from ...rules import ELEMENTWISE, IDENTITY, Node, Recipe, cast, count, elementwise, stored
+from ...algebra import Array, FoldError, as_floats
+from ...rules import IDENTITY, Node, Recipe, cast, count, stored
 from . import protos
 from .protos import attribute
 
 IDENTITIES = ("Identity", "StopGradient")
+_ELEMENTWISE: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "AddV2": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "RealDiv": np.divide,
+    "Neg": np.negative,
+    "Sqrt": np.sqrt,
+    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "Reciprocal": np.reciprocal,
+    "ZerosLike": np.zeros_like,
+    "OnesLike": np.ones_like,
+}
 
 
-def operation(node: Node) -> Recipe | None:
+def recipe(node: Node) -> Recipe | None:
+    """Return how to evaluate `node` from constant inputs, or None if numbn cannot."""
     source = node.source
     if node.after:  # which is how a constant is tied to a branch or a loop
         raise FoldError("waits on a control edge")
@@ -25,8 +41,8 @@ def operation(node: Node) -> Recipe | None:
             return _const(source.attr["value"].tensor)
         case op if op in IDENTITIES:
             return IDENTITY
-        case op if op in ELEMENTWISE:
-            return elementwise(op)
+        case op if op in _ELEMENTWISE:
+            return _elementwise(op)
         case "Cast" if not attribute(source, "Truncate"):
             return Recipe(lambda x: cast(x, protos.dtype_of(attribute(source, "DstT"))))
         case "Fill":
@@ -66,3 +82,10 @@ def _const(tensor: Any) -> Recipe:
     if tensor.tensor_content:
         return stored(lambda: np.frombuffer(tensor.tensor_content, dtype).reshape(shape), size)
     return stored(from_list, size) if len(listed) >= size else Recipe(from_list, lambda: size)
+
+
+def _elementwise(op: str) -> Recipe:
+    return Recipe(
+        lambda *arrays: _ELEMENTWISE[op](*(as_floats(array, "operand") for array in arrays)),
+        lambda *arrays: count(np.broadcast_shapes(*(array.shape for array in arrays))),
+    )

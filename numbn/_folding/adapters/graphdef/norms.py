@@ -6,7 +6,7 @@ from itertools import permutations
 from ...algebra import FoldError, about
 from ...rules import Constants, Graph, Node, StoredNorm, checking
 from . import protos
-from .constants import IDENTITIES, operation
+from .constants import IDENTITIES, recipe
 from .protos import GraphDef, attribute
 from .read import NORMS, is_training, norm_arguments, read
 
@@ -30,7 +30,7 @@ def stored_norms(model: GraphDef) -> tuple[Graph, list[StoredNorm]]:
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.constants = Constants(graph, operation)
+        self.constants = Constants(graph, recipe)
 
     def fused(self, node: Node) -> StoredNorm:
         x, gamma, beta, mean, var, eps = norm_arguments(node)

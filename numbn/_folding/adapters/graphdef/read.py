@@ -27,7 +27,7 @@ from ...rules import (
     with_length,
 )
 from . import protos
-from .constants import IDENTITIES, operation
+from .constants import IDENTITIES, recipe
 from .protos import GraphDef, attribute, value_name
 from .shapes import PADS, POOLS, REDUCTIONS, RESIZES, Shapes
 
@@ -130,13 +130,13 @@ class _Reader:
     """Finds the role of each node."""
 
     def __init__(self, graph: Graph, may_be_fed: set[str]) -> None:
-        def recipe(node: Node) -> Recipe | None:
+        def unless_fed(node: Node) -> Recipe | None:
             if node.name in may_be_fed:  # TensorFlow lets a caller feed any value, even a Const
                 raise FoldError("is named among the outputs, so it may be fed")
-            return operation(node)
+            return recipe(node)
 
         self.graph = graph
-        self.constants = Constants(graph, recipe)
+        self.constants = Constants(graph, unless_fed)
         self.shapes = Shapes(graph, self.constants)
 
     def read(self, node: Node) -> Reading | None:

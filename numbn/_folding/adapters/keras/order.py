@@ -6,7 +6,7 @@ It depends on the lengths of paths, so taking a layer out may reorder others.
 from collections import Counter
 from collections.abc import Mapping
 
-from .topology import Call, Layer, Model, Tensor
+from .topology import Layer, LayerCall, Model, Tensor
 
 
 def in_keras_order(model: Model, bypass: Mapping[Layer, Tensor]) -> list[Layer]:
@@ -15,12 +15,12 @@ def in_keras_order(model: Model, bypass: Mapping[Layer, Tensor]) -> list[Layer]:
     The layers in `bypass` count as gone, and each is read as the tensor that it maps to.
     """
 
-    def sources(tensors: list[Tensor]) -> list[Call]:
+    def sources(tensors: list[Tensor]) -> list[LayerCall]:
         return [bypass.get(tensor.source.layer, tensor).source for tensor in tensors]
 
     met: dict[Layer, int] = {}
-    entered: set[Call] = set()
-    finished: list[Call] = []
+    entered: set[LayerCall] = set()
+    finished: list[LayerCall] = []
     stack = [(call, False) for call in reversed(sources(model.outputs))]
     while stack:
         call, leaving = stack.pop()
@@ -32,7 +32,7 @@ def in_keras_order(model: Model, bypass: Mapping[Layer, Tensor]) -> list[Layer]:
             stack.append((call, True))
             stack += [(source, False) for source in reversed(sources(call.inputs))]
 
-    distance: Counter[Call | Layer] = Counter()
+    distance: Counter[LayerCall | Layer] = Counter()
     for call in reversed(finished):
         distance[call.layer] = max(distance[call], distance[call.layer])
         for source in sources(call.inputs):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from ...algebra import FoldError
 from ...rules import Graph, Identity, Kept, Node, Reading, Role, Shape, checking, refined
 from . import weighted, weightless
-from .topology import INPUT, NORM, WEIGHTED, Call, Layer, Model, Tensor, objects, shape_of
+from .topology import INPUT, NORM, WEIGHTED, Layer, LayerCall, Model, Tensor, objects, shape_of
 
 Stage: TypeAlias = Literal["depthwise", "transpose", "main", "activation"]
 
@@ -56,8 +56,8 @@ class _Builder:
         self.shapes: dict[str, Shape] = {}  # as the file records them
         self.dtypes: dict[str, str] = {}
         self.training: list[Node] = []  # the calls that may switch Keras 3 to training
-        self.shielded: set[Node] = set()  # those in a nested model whose call switches it back
-        self._names: defaultdict[Call, dict[int, str]] = defaultdict(dict)
+        self.shielded: set[Node] = set()  # in nested models called with training=False
+        self._names: defaultdict[LayerCall, dict[int, str]] = defaultdict(dict)
         self._taken: Counter[str] = Counter()
 
     def add(self, model: Model, given: str | None = None, obstacle: str = "") -> list[str]:
@@ -83,7 +83,7 @@ class _Builder:
         return outputs
 
     def _add_nested(
-        self, layer: Layer, body: Model, reads: dict[Call, list[str]], obstacle: str
+        self, layer: Layer, body: Model, reads: dict[LayerCall, list[str]], obstacle: str
     ) -> None:
         obstacle = obstacle or max(call.obstacle for call in layer.calls)
         x = reads[layer.calls[0]]
@@ -102,7 +102,7 @@ class _Builder:
             if trains_inside:
                 self.training.append(self.nodes[-1])
 
-    def _add_call(self, call: Call, reads: list[str], obstacle: str) -> None:
+    def _add_call(self, call: LayerCall, reads: list[str], obstacle: str) -> None:
         layer = call.layer
         if layer.family in WEIGHTED and len(layer.calls) > 1:
             obstacle = obstacle or "it is called more than once"

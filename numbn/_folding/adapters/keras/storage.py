@@ -78,7 +78,7 @@ class ByPosition(Storage):
             members[self._list] = Group({}, {k: g for k, g in listed.items() if g.members})
         elif not layer.inner:
             members = _with_weights(old, layer.weights)
-        elif layer.entry["class_name"] != "TimeDistributed":  # it was a norm, and is now idle
+        elif layer.entry["class_name"] != "TimeDistributed":  # an Activation has replaced it
             members.pop("layer", None)
         elif "layer" in members:
             members["layer"] = Group({}, _with_weights(old.group("layer"), layer.weights))
@@ -112,10 +112,12 @@ def _keys(model: Model) -> Iterator[tuple[Layer, str]]:
 
 
 class _Slot(NamedTuple):
+    """One entry in an .h5 file's list of weights, with the layer that it belongs to if known."""
+
     name: str
     dataset: Weight
     owner: Layer | None = None
-    last: bool = False  # of its owner's
+    last: bool = False  # among its owner's entries, so a new bias goes after it
 
 
 class ByName(Storage):

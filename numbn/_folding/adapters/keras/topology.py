@@ -34,7 +34,7 @@ class Tensor:
 
     reference: list[Any]  # it starts with the layer's name, and the numbers of the call and output
     wrapper: Json = None  # Keras 3 puts one around the reference
-    source: "Call" = field(init=False, repr=False)
+    source: "LayerCall" = field(init=False, repr=False)
 
     @property
     def output(self) -> int:
@@ -50,7 +50,9 @@ class Tensor:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class LayerCall:
+    """One use of a layer. Keras calls this an inbound node."""
+
     layer: "Layer" = field(repr=False)
     inputs: list[Tensor]
     obstacle: str = ""  # if it has arguments that are no tensors
@@ -76,7 +78,7 @@ class Layer:
         kind = _kind(self.inner or entry)
         self.family = re.sub("[123]D", "", kind)
         self.spatial = int(found[0]) if (found := re.search("[123](?=D)", kind)) else 0
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
         self.body: Model | None = None
         self.weights: list[Weight] | None = None  # if `storage` can tell which they are
         self.shared = False  # with another model or layer, which holds it too
@@ -121,6 +123,8 @@ class Layer:
 
 
 class Model:
+    """A Sequential or functional model. Its `owner` is the entry of the config that holds it."""
+
     def __init__(self, owner: Layer, prefix: str) -> None:
         self.owner = owner
         self.is_sequential = owner.family == "Sequential"
@@ -153,7 +157,7 @@ class Model:
             layers = [self.unlisted_input, *layers]
         tensors: list[Tensor] = []
         for layer in layers:
-            layer.calls = [Call(layer, tensors[-1:])]
+            layer.calls = [LayerCall(layer, tensors[-1:])]
             tensors.append(Tensor([layer.name, 0, 0]))
             tensors[-1].source = layer.calls[0]
         return tensors[:1], tensors[-1:]
@@ -164,7 +168,7 @@ class Model:
             raise FoldError(f"two layers of {self.owner.name!r} have the same name")
         for layer in self.layers:
             nodes = layer.entry["inbound_nodes"]
-            layer.calls = [_call(layer, node) for node in nodes] or [Call(layer, [])]
+            layer.calls = [_call(layer, node) for node in nodes] or [LayerCall(layer, [])]
         inputs, outputs = (
             [leaf for leaf in _leaves(self.owner.config[key]) if isinstance(leaf, Tensor)]
             for key in ("input_layers", "output_layers")
@@ -200,7 +204,7 @@ def parse(text: str | bytes) -> Model:
     if top.family not in _MODELS or (top.config and "layers" not in top.config):
         raise FoldError(
             f"it holds a subclassed model, {entry['class_name']!r}, whose topology is in its "
-            "code. Call its save_weights, and fold that file with `numbn plan`"
+            "code. LayerCall its save_weights, and fold that file with `numbn plan`"
         )
     model = Model(top, "")
     for layer in model:
@@ -266,7 +270,7 @@ def _kind(entry: Json) -> str:
     return name if is_layer or name in (INPUT, *_MODELS, "Add", "Subtract") else ""
 
 
-def _call(layer: Layer, node: Json) -> Call:
+def _call(layer: Layer, node: Json) -> LayerCall:
     training = None
     if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:  # Keras 3
         keywords, training = [node["kwargs"]], node["kwargs"].get("training")
@@ -276,7 +280,9 @@ def _call(layer: Layer, node: Json) -> Call:
         references = (leaf.reference for leaf in leaves if isinstance(leaf, Tensor))
         keywords = [reference[3] for reference in references if len(reference) == 4]
         leaves += _leaves(keywords)
-    call = Call(layer, [leaf for leaf in leaves if isinstance(leaf, Tensor)], training=training)
+    call = LayerCall(
+        layer, [leaf for leaf in leaves if isinstance(leaf, Tensor)], training=training
+    )
     if any(given.get("training") for given in keywords):
         call.obstacle = "it is called with training=True"
     elif any(not isinstance(leaf, Tensor | None) and leaf is not False for leaf in leaves):

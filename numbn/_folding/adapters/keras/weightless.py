@@ -5,7 +5,7 @@ import numpy as np
 from ...rules import Concat, Identity, Rearrange, Resample, Reshape, Role, Shape, Sum
 from .topology import INPUT, NORM, WEIGHTED, Layer, shape_of
 
-_IDLE = {  # at inference
+_IDENTITIES = {  # at inference
     *("ActivityRegularization", "AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise"),
     *("Identity", "SpatialDropout"),
 }
@@ -13,7 +13,7 @@ _KEEP_RANK = {
     *("Activation", "Add", "Average", "Concatenate", "Dense", "ELU", "GroupNormalization"),
     *("LayerNormalization", "LeakyReLU", "Masking", "Maximum", "Minimum", "Multiply", NORM),
     *("Normalization", "PReLU", "ReLU", "Rescaling", "Resizing", "Softmax", "Subtract"),
-    *("ThresholdedReLU", "UnitNormalization", *_IDLE),
+    *("ThresholdedReLU", "UnitNormalization", *_IDENTITIES),
 }
 _RECURRENT = ("GRU", "LSTM", "SimpleRNN")
 _MAKE_FLOATS = {  # even of integers
@@ -43,7 +43,7 @@ def single(layer: Layer) -> Role | None:
     config = layer.config
     maximum = "Max" in layer.family
     match layer.family:
-        case family if family in _IDLE:
+        case family if family in _IDENTITIES:
             return Identity()
         case "Activation" if config["activation"] == "linear":
             return Identity()

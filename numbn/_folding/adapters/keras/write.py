@@ -39,12 +39,12 @@ def write(graph: Graph, model: Model, storage: Storage, outputs: Collection[str]
     # The first model that Keras meets stores a shared layer's weights, so then no order may change.
     fixed = any(layer.shared for layer in model)
     for home, norms in folded.items():
-        needed = named | _structural(home, norms) if norms else named
+        needed = named | _at_the_ends(home, norms) if norms else named
         gone = [] if fixed else [norm for norm in norms if norm not in needed]
         _remove(home, gone, storage)
         remaining = set(home.layers)
         for norm in filter(remaining.__contains__, norms):
-            _make_idle(norm)
+            _replace_by_activation(norm)
         if home.owner.entry.get("compile_config"):  # the optimizer's state no longer fits
             del home.owner.entry["compile_config"]
 
@@ -88,8 +88,8 @@ def _weights(layer: Layer, nodes: list[Node]) -> list[Weight]:
     return [array for array in arrays if array is not None]
 
 
-def _structural(model: Model, norms: list[Layer]) -> set[Layer]:
-    """Return the folded norms that mark an end of their model."""
+def _at_the_ends(model: Model, norms: list[Layer]) -> set[Layer]:
+    """Return the folded norms whose entries must stay, as they are an input or an output."""
     needed = {n for n in norms if n.calls[0].inputs[0].source.layer is model.unlisted_input}
     emptied = len(norms) == sum(layer.family != INPUT for layer in model.layers)
     if emptied or not model.is_sequential:
@@ -116,7 +116,7 @@ def _remove(model: Model, norms: list[Layer], storage: Storage) -> None:
     model.entries[:] = [layer.entry for layer in order]
 
 
-def _make_idle(norm: Layer) -> None:
+def _replace_by_activation(norm: Layer) -> None:
     """Turn a norm into a linear Activation, which every Keras has, and which computes nothing."""
     kept = ("name", "trainable", "dtype", "batch_input_shape")
     config = {key: norm.own_config[key] for key in kept if key in norm.own_config}

@@ -12,8 +12,8 @@ folding     Those steps, for every scope.
 `training` and `recalibration` work on a model's norms, and `verification` compares two models.
 """
 
-from .folding import fold, fold_frozen
+from .folding import fold
 from .recalibration import recalibrate
 from .training import to_training
 
-__all__ = ["files", "fold", "fold_frozen", "recalibrate", "samples", "to_training", "verification"]
+__all__ = ["files", "fold", "recalibrate", "samples", "to_training", "verification"]

@@ -15,6 +15,7 @@ from .model import LARGE, Model
 from .protos import attribute, dtype_of, parts
 from .scope import CAPTURE, DEFAULT, INITIALIZER, Scope
 
+# The inputs whose contents a node needs, and how to evaluate it from those alone.
 _Shortcut: TypeAlias = tuple[list[str], Recipe]
 
 _LITERALS = {
@@ -28,7 +29,7 @@ _LITERALS = {
 _SHAPING = re.compile(
     r"Expand|Pad|Reduce\w+|Reshape|Resize|Slice|Split|(Uns|S)queeze|Tile|Upsample"
 )
-_ROUNDS = 4
+_ROUNDS = 4  # of finding shapes and constants in turn
 
 
 def no_constants() -> Constants:
@@ -57,13 +58,13 @@ def constants_of(scope: Scope, outer: Constants) -> Constants:
 def _settings(
     scope: Scope, constants: Constants, known: dict[str, Array]
 ) -> Iterator[tuple[str, Array]]:
+    """Yield the constant axes, sizes and scales that shape inference does not know yet."""
     shaping = (node for node in scope.graph if _SHAPING.fullmatch(str(node.op)))
     for name in dict.fromkeys(name for node in shaping for name in node.reads[1:]):
         if name in constants and name not in known:
             with suppress(*MALFORMED):  # it is refused if a fold needs it
-                if (
-                    array := constants.get(name, "setting")
-                ).size < LARGE and array.dtype.kind in "if":
+                array = constants.get(name, "setting")
+                if array.size < LARGE and array.dtype.kind in "if":
                     yield name, array
 
 
@@ -105,6 +106,7 @@ def _sizes(name: str, scope: Scope) -> list[int]:
 
 
 def _measured(shape: Node, scope: Scope) -> list[int]:
+    """Return the output of a Shape node, with 0 for each length that is not sure."""
     if len(shape.reads) != 1 or any(e.ref_attr_name for e in shape.source.attribute):
         return []
     bounds = {entry.name: entry.i for entry in shape.source.attribute}

@@ -1,6 +1,5 @@
 """Folding every graph of a model: its functions, its subgraphs and the main one."""
 
-import functools
 from collections import Counter
 from typing import Any
 
@@ -17,16 +16,20 @@ from .write import Writer
 
 
 def fold(
-    source: onnx.ModelProto | Model, outputs: list[str], partial: bool, freeze: bool = False
+    source: onnx.ModelProto | Model,
+    outputs: list[str],
+    partial: bool,
+    freeze_initializers: bool = False,
 ) -> tuple[Any, Report]:
     model = Model.of(source)
     main = model.proto.graph
-    if freeze and not protos.lists_initializers_as_inputs(model.proto):
+    if freeze_initializers and not protos.lists_initializers_as_inputs(model.proto):
         protos.drop(main.input, set(map(protos.entry_name, protos.initializers(main))).__contains__)
     functions = Functions(model.proto)
     budget = no_constants()
 
-    # What folds whoever calls a function folds in it, once. The rest is tried at each call.
+    # A fold that holds for every caller is made once, inside the function. The others are tried
+    # at each call, with the function's nodes in the call's place.
     alone = {
         key_of(function): _fold(Scope(model, function), budget, partial=False)[0]
         for function in model.proto.functions
@@ -40,9 +43,6 @@ def fold(
         Report(r.folded, () if k in functions.expanded else r.kept) for k, r in alone.items()
     ]
     return model.like(source), _joined(reports)
-
-
-fold_frozen = functools.partial(fold, freeze=True)
 
 
 def _fold(scope: Scope, outer: Constants, partial: bool) -> tuple[Report, bool]:

@@ -69,11 +69,12 @@ class Scope:
         for name in dict.fromkeys(protos.captures([self.body]) if self.outer else ()):
             yield Node(name, CAPTURE, None, [], [name])
 
-    def _connect(self, nodes: list[Node], namesake: Graph | None) -> Graph:
+    def _connect(self, nodes: list[Node], other: Graph | None) -> Graph:
+        """Make a graph of `nodes`, whose fresh names will differ from those in `other`."""
         stored = {node.name for node in nodes if node.op in (INITIALIZER, DEFAULT)}
         graph = Graph(nodes, set(map(protos.entry_name, self.body.input)) - stored)
-        if namesake:
-            graph.share_names(namesake)
+        if other:
+            graph.share_names(other)
         for node in nodes:
             for name in protos.captures(bodies(node)):
                 graph.values[name].pinned = "is used by a subgraph"

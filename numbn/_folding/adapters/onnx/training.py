@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 
 from ...algebra import FoldError
-from ...rules import Kept, Node, StoredNorm, checking, write_training
+from ...rules import Estimate, Kept, Node, StoredNorm, checking, write_training
 from . import protos, shapes
 from .model import Model
 from .read import eps_of, is_training
@@ -13,7 +13,7 @@ from .scope import Scope
 from .write import Writer
 
 
-def to_training(source: onnx.ModelProto | Model, eps: float | None) -> tuple[Any, list[Any]]:
+def to_training(source: onnx.ModelProto | Model, eps: float | None) -> tuple[Any, list[Estimate]]:
     scope, norms = stored_norms(source)
     model, estimates = write_training(scope.graph, norms, scope, Writer, eps)
     return model.like(source), estimates

@@ -14,12 +14,12 @@ _MAX_ENTRIES = 1_000_000
 
 
 class Source(ABC):
-    fits_in_memory: ClassVar[bool] = True
+    fits_in_memory: ClassVar[bool] = True  # else it is read and written shard by shard
     loads_copies: ClassVar[bool] = False
 
     def __init__(self) -> None:
-        self.outlines: dict[str, Array] = {}  # only their shapes mean anything
-        self.ties: dict[str, str] = {}  # for each array that shares its numbers, one with which
+        self.outlines: dict[str, Array] = {}  # placeholders with each array's shape
+        self.ties: dict[str, str] = {}  # from a tied array to one that shares its memory
         self.labels: dict[str, str] = {}  # the own name of each Keras layer or model, by its path
 
     @abstractmethod

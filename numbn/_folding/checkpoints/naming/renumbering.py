@@ -18,7 +18,7 @@ _ADVICE = "Keep the norms: leave out --no-keep-norms"
 
 
 def maybe_saved_last(labels: Mapping[str, str]) -> set[str]:
-    """Return the layers of which Keras may have saved one last. A shard can end within that one.
+    """Return the layers that Keras may have saved last. A shard can end within such a layer.
 
     Keras saves attributes in the order of their names, with private ones last. The file does not
     show the order of a list, except within each class.
