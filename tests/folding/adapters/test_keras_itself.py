@@ -34,7 +34,6 @@ def format(request):
 @pytest.fixture
 def keras(format):
     package = pytest.importorskip(Path(format).stem)
-    package.backend.clear_session()
     package.utils.set_random_seed(0)
     return package
 

@@ -374,7 +374,7 @@ class TestLargeMeans:
         return fold.into_next(np.array(weight, dtype), None, norm, AFFINE)
 
     @pytest.mark.parametrize(
-        ("dtype", "limit"), zip(FLOATS, [12.7, 6.35, 256, 2.08e5], strict=True)
+        ("dtype", "limit"), list(zip(FLOATS, [12.7, 6.35, 256, 2.08e5], strict=True))
     )
     def test_the_limit(self, dtype, limit):
         _, bias = self.into_next(dtype, 0.9 * limit)
