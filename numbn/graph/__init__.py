@@ -47,7 +47,8 @@ ONNX
 Opsets 7 and newer are read.
 
 - **Layers:** Conv, ConvTranspose, Gemm, MatMul.
-- **Norms:** BatchNormalization, unless it has `spatial=0`; Mul, Div, Add or Sub with a constant.
+- **Norms:** BatchNormalization, unless `spatial=0` gives each position its own statistics; Mul,
+  Div, Add or Sub with a constant.
 - **Clamps:** Relu, Clip. **Concats and sums:** Concat; Add, Sub, Sum, Mean.
 - **Pools, resizes and pads:** AveragePool, MaxPool and their Global forms; ReduceMean, ReduceMax,
   ReduceSum; Resize, Upsample, Pad, Slice.
@@ -63,7 +64,8 @@ A layer whose weight comes from a DequantizeLinear takes the norm that follows i
 The weight must have 8 bits and a float32 scale, for the whole tensor or for each output channel.
 Its integers stay, or are stored if a QuantizeLinear made them, and the scale takes γ/σ. Where γ is
 negative the integers are negated, and the norm stays if they would overflow. The bias is written
-in float32.
+in float32. If the input is quantized too, runtimes turn the bias into int32, in steps of the
+input's scale times the weight's. The norm stays if a tiny γ would make that overflow.
 
 Norms fold inside the bodies of If, Loop and Scan, with constants from outside too. What folds in a
 function for every caller folds there, once. Otherwise each call is tried by itself: one that a fold
@@ -96,8 +98,9 @@ Both NHWC and NCHW are read. TensorFlow is not needed.
   ResizeNearestNeighbor, Pad(V2), MirrorPad.
 - **Transparent:** Identity, StopGradient, Reshape, Squeeze, ExpandDims, Transpose, BatchToSpaceND.
 
-A norm inside a function stays. NextIteration loops are not cycles. A conv that may have groups gets
-its bias from an Add, as TensorFlow would fuse a BiasAdd into a kernel that has none.
+A norm inside a function stays. A value named in `outputs` is not taken for a constant, since it may
+be fed. NextIteration loops are not cycles. A conv that may have groups gets its bias from an Add,
+as TensorFlow would fuse a BiasAdd into a kernel that has none.
 
 Keras files
 -----------
@@ -125,19 +128,21 @@ class of your own must not have the name of one of these. A norm also stays if:
 - It or its layer is called twice, or belongs to two models.
 - It or a model around it is called with `training=True`, or it is called with a mask.
 - In Keras 3, any other call has `training=True`, which Keras passes on to the layers that run
-  later. It still folds if it feeds every such call, or if its model is called with
-  `training=False`.
+  later. A custom layer that holds other layers counts as such a call, since its code may make one.
+  The norm still folds if it feeds every such call, or if its model is called with `training=False`.
+  An `.h5` file does not show what a custom layer holds, and no file shows what a Lambda calls. If
+  those pass `training=True`, later norms fold by their stored statistics, which Keras 3 ignores.
 - Its layer is quantized, has LoRA weights, or has a setting that numbn does not know.
 - It has several axes. Keras 2 counts an axis from the front, so in its `.h5` files the rank must be
-  known too.
+  known too. Where nothing shows it, a convolution is taken to have one batch axis.
 - It is inside another layer, or in a model within a TimeDistributed.
 - It is in a nested model of an `.h5` file whose weights are not named after their layers.
 
-A folded norm leaves a linear Activation, which computes nothing, if it was an output.
-Keras also finds weights by the order of the layers, which
-can change when one is taken out, so numbn lays them out for the new order. Where it cannot be sure
-of that, all norms of that model leave an Activation: if two models share a layer, after `add_loss`,
-and in a nested model of an `.h5` file whose weights would have to be reordered.
+A folded norm leaves a linear Activation, which computes nothing, if it was an output. Keras finds
+weights by the order of the layers, which can change when one is taken out, so numbn lays them out
+for the new order. Where it cannot be sure of that, all norms of that model leave an Activation: if
+two models share a layer, after `add_loss`, and in a nested model of an `.h5` file whose weights
+would have to be reordered.
 
 Memory peaks at about twice the file's size plus 10 MB, and an archive's weights are unpacked into a
 temporary file. A file that is damaged, whose config does not fit its weights, or that is past one
@@ -153,10 +158,11 @@ of these limits is refused:
 
 from .._common import formerly_in as _formerly_in
 from .._folding.adapters import fold, recalibrate, to_training
-from .._folding.rules import Folded as _Folded
-from .._folding.rules import Kept as _Kept
+from .._folding.rules import Folded as Folded  # a pickled report looks for its entries here
+from .._folding.rules import Kept as Kept
 from .._folding.rules import Report
 
 __all__ = ["Report", "fold", "recalibrate", "to_training"]
 
-_formerly_in("numbn.graph._report", Report, _Folded, _Kept)
+# Pickles of the first release name this module.
+_formerly_in("numbn.graph._report", Report, Folded, Kept)

@@ -61,6 +61,7 @@ class ByPosition(Storage):
             label = listed.group(f"{key}/vars").attributes.get("name", layer.name)
             if (label := text(label)) != layer.name:
                 raise misfit(f"in the place of {layer.path!r} are those of {label!r}")
+            layer.holds_layers = bool(listed.group(key).members.keys() - {"vars", "seed_generator"})
             own = listed.group(f"{key}/layer/vars" if layer.inner else f"{key}/vars")
             numbered = [own.weight(str(index)) for index in range(len(own.members))]
             if layer.body:
@@ -77,7 +78,7 @@ class ByPosition(Storage):
             members[self._list] = Group({}, {k: g for k, g in listed.items() if g.members})
         elif not layer.inner:
             members = _with_weights(old, layer.weights)
-        elif layer.entry["class_name"] != "TimeDistributed":  # it was a norm, and is now idle
+        elif layer.entry["class_name"] != "TimeDistributed":  # an Activation has replaced it
             members.pop("layer", None)
         elif "layer" in members:
             members["layer"] = Group({}, _with_weights(old.group("layer"), layer.weights))
@@ -111,10 +112,12 @@ def _keys(model: Model) -> Iterator[tuple[Layer, str]]:
 
 
 class _Slot(NamedTuple):
+    """One entry in an .h5 file's list of weights, with the layer that it belongs to if known."""
+
     name: str
     dataset: Weight
     owner: Layer | None = None
-    last: bool = False  # of its owner's
+    last: bool = False  # among its owner's entries, so a new bias goes after it
 
 
 class ByName(Storage):
