@@ -85,6 +85,8 @@ class BatchNorm:
     array([2., 2.], dtype=float32)
     """
 
+    __module__ = "numbn"
+
     def __init__(
         self,
         shape: int | tuple[int, ...],
@@ -308,7 +310,7 @@ class BatchNorm:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the versioned state and the options, and nothing of the last batch.
 
-        It also names this module, which therefore must keep its name.
+        Those of earlier releases name this module, which therefore must keep its name.
         """
         return {
             "shape": self.shape,
@@ -348,6 +350,6 @@ class BatchNorm:
         return {name: placement.to_numpy(name, a) for name, a in arrays.items() if a is not None}
 
     def _assign(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """In place, since an optimizer may hold the arrays."""
+        """Write the values in place, since an optimizer may hold the arrays."""
         for name, values in arrays.items():
             placement.assign(name, getattr(self, name), values)

@@ -1,4 +1,4 @@
-"""What the operations return. Pickles name this module, which therefore must keep its name."""
+"""What the operations return. Earlier releases' pickles name this module, so it keeps its name."""
 
 from collections import namedtuple
 from typing import Any, Self
@@ -26,6 +26,8 @@ class Gradients(_WithMore, namedtuple("Gradients", "x gamma beta")):
     It unpacks as `x, gamma, beta`. `.residual` is None if there was none.
     """
 
+    __module__ = "numbn"
+
 
 class SecondOrderGradients(_WithMore, namedtuple("SecondOrderGradients", "x gamma gy")):
     """The gradient with respect to each argument of `batch_norm_backward`.
@@ -33,6 +35,8 @@ class SecondOrderGradients(_WithMore, namedtuple("SecondOrderGradients", "x gamm
     It unpacks as `x, gamma, gy`. There are also `.beta` and `.residual`, which hold zeros unless
     the activation is curved. `.residual` is None if there was none.
     """
+
+    __module__ = "numbn"
 
     beta: Array | None = None
 
@@ -43,6 +47,8 @@ class FixedGradients(_WithMore, namedtuple("FixedGradients", "x gamma beta mean 
     It unpacks as `x, gamma, beta, mean, var`. `.residual` is None if there was none.
     """
 
+    __module__ = "numbn"
+
 
 class FixedSecondOrderGradients(
     _WithMore, namedtuple("FixedSecondOrderGradients", "x gamma mean var gy")
@@ -52,6 +58,8 @@ class FixedSecondOrderGradients(
     It unpacks as `x, gamma, mean, var, gy`. `.beta` and `.residual` are as in
     `SecondOrderGradients`.
     """
+
+    __module__ = "numbn"
 
     beta: Array | None = None
 
@@ -68,6 +76,8 @@ class Stats:
 
     Its constructor is not public.
     """
+
+    __module__ = "numbn"
 
     __slots__ = ("_fusion", "_kept", "channel_axis", "eps", "inv_std", "mean", "var")
 
@@ -107,6 +117,8 @@ class Moments:
 
     Its constructor is not public.
     """
+
+    __module__ = "numbn"
 
     __slots__ = ("_residual", "count", "mean", "var")
 

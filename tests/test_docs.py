@@ -1,5 +1,6 @@
 """The examples in the docs, the docstrings and examples/ run."""
 
+import ast
 import doctest
 import importlib.util
 import re
@@ -57,7 +58,11 @@ def test_docstring_examples(path):
     if "torch" in path.relative_to(ROOT).parts:
         pytest.importorskip("torch")
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-    failed, attempted = doctest.testmod(module)
+    nodes = ast.walk(ast.parse(path.read_text("utf-8")))  # `testmod` misses re-exported classes
+    documented = ast.Module | ast.ClassDef | ast.FunctionDef
+    text = "\n\n".join(ast.get_docstring(n) or "" for n in nodes if isinstance(n, documented))
+    examples = doctest.DocTestParser().get_doctest(text, vars(module), path.name, str(path), 0)
+    failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted
     assert not failed
 

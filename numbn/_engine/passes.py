@@ -48,7 +48,10 @@ def pool(
 
 
 def second_order(run: Runner, passes: Passes, added: Fusion, named: Named) -> dict[str, Array]:
-    """One operation, or through a curved activation two. "q" is the residual's gradient."""
+    """Run the second order, and through a curved activation one more backward pass.
+
+    Among the results, "q" is the residual's gradient.
+    """
     found = run(fused(passes.second_order, added), named)
     if added.is_curved:
         second = {"gy": found["q"], "out": found["gx2"]}

@@ -87,7 +87,7 @@ class Symbol:
         return -0.0 - self
 
     def __abs__(self) -> "Symbol":
-        """By its bits, since NVIDIA's LLVM has no `fabs`."""
+        """Clear the sign bit, since NVIDIA's LLVM has no `fabs`."""
         builder, kind, width = self.builder, self.value.type, 32 if reals.is_single(self) else 64
         bits = builder.bitcast(self.value, like(kind, ir.IntType(width)))
         unsigned = builder.and_(bits, constant(bits.type, (1 << width - 1) - 1))

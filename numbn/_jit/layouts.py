@@ -33,7 +33,7 @@ def member(at: int, members: tuple[int, ...]) -> int:
 
 @njit
 def dense_stride(axis: int, shape: tuple[int, ...], keys: tuple[int, ...]) -> int:
-    """In elements."""
+    """The stride of an axis, in elements, in an array that is dense in this order."""
     stride = 1
     for other in range(len(shape)):
         if member(other, keys) > member(axis, keys):

@@ -108,10 +108,10 @@ def _as_tangents(ctx: Any, found: OptionalTensors) -> OptionalTensors:
     )
 
 
-def saved_by(ctx: Any) -> OptionalTensors:
+def saved_by(ctx: Any, call: Call) -> OptionalTensors:
     """Return what a forward pass saved, in the order of SAVED."""
     x, gamma, beta, mean, var, residual, mask, stats = ctx.saved_tensors
-    residual = residual.detach() if ctx.call.saves_y else residual
+    residual = residual.detach() if call.saves_y else residual
     return x, gamma, ctx.beta if beta is None else beta, mean, var, residual, mask, stats
 
 
@@ -151,8 +151,8 @@ def leaf_gradients(ctx: Any, call: Call, gy: Tensor | None) -> OptionalTensors:
         return _NO_LEAVES
     if torch.compiler.is_dynamo_compiling():  # compiled autograd
         first_order = _first_order_in_graph if call.group is None else _first_order_outside
-        return first_order(tuple(call), gy, *saved_by(ctx))
-    return _first_order(call, gy, *saved_by(ctx))
+        return first_order(tuple(call), gy, *saved_by(ctx, call))
+    return _first_order(call, gy, *saved_by(ctx, call))
 
 
 @shown_as("Normalize")
@@ -180,7 +180,7 @@ class Normalize(_Pass):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> OptionalTensors:
-        return second_order(ctx.call, None, saved_by(ctx), tangents[:_MASK])[0], None
+        return second_order(ctx.call, None, saved_by(ctx, ctx.call), tangents[:_MASK])[0], None
 
     @classmethod
     def vmap(cls, info: Any, dims: Any, call: Call, *tensors: Any) -> Any:

@@ -11,7 +11,7 @@ Dims = Sequence[int | None]
 
 
 def _channel_axis(rank: int) -> int:
-    """Of a tensor without its mapped axis: 0 for a per-channel one, else 1."""
+    """Return the channel axis of one sample: 0 for a per-channel tensor, and otherwise 1."""
     return min(rank - 1, 1)
 
 
@@ -58,7 +58,7 @@ def forward_over_batch(
     tensors: OptionalTensors,
     dims: Dims,
 ) -> tuple[OptionalTensors, Dims]:
-    """The same for a forward pass, whose running statistics must get their new values."""
+    """`over_batch` for a forward pass, whose running statistics must get their new values."""
     places, mask_at = (LEAVES.index("mean"), LEAVES.index("var")), len(LEAVES)
     if not call.training or tensors[places[0]] is None:
         return over_batch(apply, size, tensors, dims, mask_at)

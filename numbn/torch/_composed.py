@@ -132,7 +132,7 @@ def pull_back(
 def push_forward(
     function: Callable[..., OptionalTensors], point: OptionalTensors, tangents: OptionalTensors
 ) -> OptionalTensors:
-    """By two reverse passes, since forward mode does not nest."""
+    """Return the results' tangents by two reverse passes, since forward mode does not nest."""
     zeros = tuple(
         None if result is None else torch.zeros_like(result) for result in function(*point)
     )
@@ -173,7 +173,7 @@ def backward(
 def second_order(
     call: Call, mask: Tensor | None, gy: Tensor | None, *tensors: Tensor | None
 ) -> OptionalTensors:
-    """Of gy, the leaves, and their gradients' cotangents."""
+    """Return the gradients of gy and the leaves. `tensors` are the leaves, then the cotangents."""
     leaves, cotangents = tensors[: len(LEAVES)], tensors[len(LEAVES) :]
     gy = torch.zeros_like(leaves[0]) if gy is None else gy  # type: ignore[arg-type]
     point = gy, *_complete(call, leaves)

@@ -139,9 +139,10 @@ class _OnKernels(torch.autograd.Function):
         def corrections(mean: Tensor, _: Tensor, ghosts: slice) -> list[Tensor]:
             return [found[name].reshape(-1, mean.shape[1])[ghosts] for name in ("ratio", "offset")]
 
-        def forward(*leaves: Any) -> OptionalTensors:
+        def forward(x: Any, gamma: Any, beta: Any, residual: Any) -> OptionalTensors:
             options = found.get("mask"), call.eps, (call.activation, call.slope), found.get("ghost")
-            return (_spelled_out(*leaves, *options, "ratio" in found and corrections),)
+            correct = "ratio" in found and corrections
+            return (_spelled_out(x, gamma, beta, residual, *options, correct),)
 
         gx, ggamma, gbeta, gresidual = gradients or _composed.pull_back(forward, leaves, (gy,))
         every = None, None, None, gx, ggamma, gbeta, None, None, gresidual, None

@@ -1,6 +1,6 @@
 """The `forward` of every converted norm, and numbn's own layers, which have the same one.
 
-Pickled models name this module, which therefore must keep its name.
+Models that earlier releases pickled name this module, which therefore must keep its name.
 """
 
 from typing import Any
@@ -320,6 +320,8 @@ class BatchNorm1d(Norm, nn.BatchNorm1d):
     options: use `convert(model, sync=True)` instead, which keeps the activation.
     """
 
+    __module__ = "numbn.torch"
+
 
 class BatchNorm2d(Norm, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d` on numbn's kernels, with its arguments and its state dict.
@@ -329,6 +331,8 @@ class BatchNorm2d(Norm, nn.BatchNorm2d):
     options: use `convert(model, sync=True)` instead, which keeps the activation.
     """
 
+    __module__ = "numbn.torch"
+
 
 class BatchNorm3d(Norm, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on numbn's kernels, with its arguments and its state dict.
@@ -337,6 +341,8 @@ class BatchNorm3d(Norm, nn.BatchNorm3d):
     and a call takes `residual=` and `mask=`. PyTorch's `convert_sync_batchnorm` would drop those
     options: use `convert(model, sync=True)` instead, which keeps the activation.
     """
+
+    __module__ = "numbn.torch"
 
 
 class SyncBatchNorm(Norm):
@@ -354,6 +360,8 @@ class SyncBatchNorm(Norm):
     - The gradients of the weight and bias are each process's own share, which
       DistributedDataParallel averages.
     """
+
+    __module__ = "numbn.torch"
 
     def __init__(
         self,

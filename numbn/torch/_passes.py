@@ -26,7 +26,7 @@ _OF_BACKWARD = "gy", *SAVED
 
 @functools.cache
 def _for_tensors(row: Operation, without: tuple[str, ...] = ()) -> Operation:
-    """With its statistics in one tensor, and `without` some outputs."""
+    """Return the operation with its statistics in one tensor, and `without` some outputs."""
     row = fusion.keeping_z(row) if "r" in row.results else row
     outputs = tuple(name for name in row.outputs if name not in without)
     row = replace(row, outputs=outputs, in_place=row.in_place if outputs else None)

@@ -52,7 +52,7 @@ def adopt(
 
 
 def _joint(chosen: Library, name: str, library: Library, earlier: dict[Library, str]) -> Library:
-    """Only Numba's device arrays mix with others, so there are none until that module is needed."""
+    """The library that serves two kinds of array. Only Numba's device arrays mix with others."""
     numba = sys.modules.get(f"{__name__}.numba")
     if joint := numba and numba.joint(chosen, library):
         return joint

@@ -86,7 +86,7 @@ def _is_guest(array: Array) -> bool:
 
 
 def on_stream(index: int, stream: Any) -> Numba:
-    """By the stream's handle, since Numba may have many objects for one stream."""
+    """The library for a stream, found by its handle, since Numba may have many objects for one."""
     known, handle = driver.belongings(index), driver.handle_of(stream)
     if (library := known.get(handle)) is None:
         library = known.setdefault(handle, Numba(index, stream if handle else 0))

@@ -50,7 +50,9 @@ class NumPy(Library):
         if nbytes < _ALIGNED_FROM:
             return ndarray(shape, dtype, None, 0, strides)
         memory = empty(nbytes + cpu.PAGE, np.uint8)
-        start = (next(_offsets) - ctypes.addressof(ctypes.c_char.from_buffer(memory))) % cpu.PAGE
+        start = (
+            next(_offsets) - ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+        ) % cpu.PAGE
         return ndarray(shape, dtype, memory, start, strides)
 
     def copy(self, target: Array, source: Array) -> None:
@@ -137,7 +139,8 @@ def run_dense(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Ar
     inner = strides[axis] // itemsize
     matrix = outer, _ = size // (channels * inner), channels * inner
 
-    ghosts, each = (1, outer), (channels,)  # `each` is the shape of a per-channel result
+    ghosts = 1, outer
+    each: tuple[int, ...] = (channels,)  # the shape of a per-channel result
     if operation.per_ghost:
         if not axis:
             return None

@@ -25,8 +25,8 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """As NumPy does for its arrays. `malloc` often maps a large block anew, and faulting that in by
-    small pages takes longer than the work itself."""
+    """Ask for huge pages, as NumPy does. `malloc` often maps a large block anew, and faulting that
+    in by small pages takes longer than the work itself."""
     if tensor.nbytes >= HUGE_FROM and _madvise and tensor.is_cpu:
         start = ctypes.c_void_p(tensor.data_ptr() & -mmap.PAGESIZE)
         _madvise(start, ctypes.c_size_t(tensor.nbytes), _MADV_HUGEPAGE)

@@ -6,7 +6,7 @@ from .vectors import cpu_has
 
 
 def _size(level: int, usual: int) -> int:
-    """In bytes. Only Linux is asked."""
+    """A cache's size in bytes, or the `usual` one where Linux does not say."""
     try:
         size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text("ascii")
         return int(size.removesuffix("K\n")) << 10

@@ -40,7 +40,7 @@ def _encode_bfloat16(builder: Builder, floats: Value) -> Value:
 
 
 def _cpu_converts_float16() -> bool:
-    """Where it does not, LLVM would call a library function that a JIT cannot count on."""
+    """On a CPU that does not, LLVM would call a library function that a JIT cannot count on."""
     return binding.get_process_triple().startswith(("aarch64", "arm64")) or cpu_has("f16c")
 
 

@@ -49,7 +49,7 @@ def _prepared(*variant: Any) -> tuple[Any, ...]:
 def machine_for(
     inputs: int, outputs: int, nbytes: int, itemsize: int, count: int, launch: int
 ) -> Machine:
-    """For `count` threads, on some full-size arrays of `nbytes` each."""
+    """Fit a call to `count` threads and their caches. Each full-size array has `nbytes`."""
     streams = nbytes * (inputs + outputs) >= caches.for_a_call(count)
     return Machine(count, launch, caches.for_a_group() // (inputs * itemsize), int(streams))
 

@@ -32,7 +32,7 @@ _WORDS = types.UniTuple(types.intp, len(Machine._fields))
 
 @numba.njit
 def _machine(traffic: int, inputs: int, outputs: int, nbytes: int, itemsize: int) -> Machine:
-    """Only Python knows whether threads are safe here. A large call can afford to ask it."""
+    """Choose the threads. Only Python knows whether they are safe, and a large call asks it."""
     if traffic < 2 * GRAIN:
         return ALONE
     with numba.objmode(found=_WORDS):

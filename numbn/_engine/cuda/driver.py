@@ -56,7 +56,7 @@ def current_device() -> int:
 
 
 def _check(status: Any, *_: Any) -> None:
-    """For the calls of every launch, which skip Numba's wrapper and its logging."""
+    """Raise a failed call's error. The calls of a launch skip Numba's wrapper, which logs."""
     if status:
         raise CudaAPIError(status, f"the CUDA driver answered numbn with {status.name}")
 

@@ -30,7 +30,7 @@ class Place(Protocol):
 
 
 def widest_pack(work: Work) -> int:
-    """In bytes. A second order or a fused gradient has no registers for eight lanes."""
+    """The most bytes in one load. A second order or a fused gradient lacks registers for more."""
     row = work.operation
     is_fused = row.activation or row.is_masked or "residual" in row.inputs
     is_heavy = "ggx" in row.inputs or (is_fused and "gy" in row.inputs)

@@ -19,7 +19,7 @@ _DRAWN, _FINISHED = 0, 32  # in different cache lines, so that polling one does 
 
 @device_function
 def reset(counters: Pointer) -> None:
-    """For the next launch."""
+    """Clear the counters for the next launch."""
     if gpu.block_in_grid()[0] == 0 and gpu.thread_in_block()[0] == 0:
         counters[_DRAWN] = counters[_FINISHED] = 0
 

@@ -38,7 +38,7 @@ class Pace(NamedTuple):
 
 @device_function
 def specialized(tiling: Tiling, is_planar: bool) -> Tiling:
-    """The same, with the member that is always 1 in this layout known to the compiler."""
+    """The tiling, with a constant for the member that is always 1 in this layout."""
     length, columns, run, across, chunk = tiling
     return Tiling(length, columns, run if is_planar else 1, 1 if is_planar else across, chunk)
 

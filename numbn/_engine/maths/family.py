@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from . import formulas, sums
 from .activations import clamp
-from .operations import Operation, Reduction
+from .operations import Formula, Operation, Reduction
 from .reals import Real, sqrt
 from .sums import Named
 
@@ -60,7 +60,8 @@ def renormalized(row: Operation) -> Operation:
     row = replace(row, stats=(*row.stats, *_CORRECTIONS))
     if "gy" not in row.inputs:
         at = row.solve.index(sums.statistics) + 1
-        solve = *row.solve[:at], corrections, correct_beta, correct_gamma, *row.solve[at:]
+        correcting: tuple[Formula, ...] = corrections, correct_beta, correct_gamma
+        solve = *row.solve[:at], *correcting, *row.solve[at:]
         settings = *row.settings, "r_max", "d_max"
         return replace(row, solve=solve, settings=settings, results=(*row.results, *_CORRECTIONS))
     row = replace(row, given=(*row.given, *_CORRECTIONS))

@@ -86,7 +86,7 @@ class Operation:
 
     @cached_property
     def argument_roles(self) -> tuple[tuple[str, int], ...]:
-        """With plain integers, by which Python indexes faster."""
+        """Each argument with its role, as a plain integer, by which Python indexes faster."""
         return tuple((name, int(self.roles[name])) for name in self.arguments)
 
     @cached_property

@@ -149,6 +149,3 @@ class Layout:
 def _check_kind(kind: str) -> None:
     if kind not in KINDS:
         raise FoldError(f"unknown kind of layer {kind!r}: choose from {', '.join(KINDS)}")
-
-
-__test__ = {"Layout": Layout}  # doctest passes over a class with another `__module__`

@@ -118,6 +118,3 @@ def _per_channel(**values: ArrayLike) -> list[Array]:
         raise FoldError(f"the norm's arrays differ in shape: {found}")
     (shape,) = shapes
     return [np.broadcast_to(array, shape) for array in arrays.values()]
-
-
-__test__ = {"ScaleShift": ScaleShift}  # doctest passes over a class with another `__module__`

@@ -36,9 +36,8 @@ def run_of(norm: Any) -> Run | None:
     if not isinstance(norm, nn.Module) or SETTINGS not in norm.__dict__:
         return None
     if getattr(norm.forward, "__func__", None) is _modules.forward:
-        is_plain = not (isinstance(norm, Norm) and norm._activation) and not _modules.is_sharing(
-            norm
-        )
+        has_activation = isinstance(norm, Norm) and norm._activation
+        is_plain = not (has_activation or _modules.is_sharing(norm))
         if is_plain and type(norm).forward in USUAL_FORWARDS and calls_only_forward(norm):
             return _modules.run
     elif (names := frozen.names_in(type(norm).forward)) and "act" not in names:
