@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import numbn.torch as nbt
 from numbn._engine import gpu_support
-from numbn.torch import _devices, _passes
+from numbn.torch import _devices, _passes, _usual
 
 from .test_layers import three_passes
 
@@ -56,6 +56,7 @@ def test_pytorch_takes_over_from_a_kernel_that_fails(monkeypatch, failing, train
         raise gpu_support.GpuKernelError("it failed its check")
 
     monkeypatch.setattr(_passes, failing, fail)
+    monkeypatch.setattr(_usual, "normalize", lambda *_: None)  # as for a tensor on a GPU
     x = torch.randn(9, 3, dtype=torch.float64)
     ours, stock = (
         nn.Sequential(nn.BatchNorm1d(3), nn.SiLU()).double().train(training) for _ in range(2)

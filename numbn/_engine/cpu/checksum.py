@@ -15,17 +15,24 @@ _BYTES, _MACHINE = Borrowed(1), numba.typeof(Machine())
 
 
 @njit
+def _stirred(word: int, shift: int, factor: int) -> int:
+    return np.uint32((word ^ word >> np.uint32(shift)) * np.uint32(factor))
+
+
+@njit
 def _sum_share(thread: int, count: int, job: Any) -> None:
-    """Each word is mixed with its position, so that values which swap places show too."""
+    """Each word is mixed with its position, so that values which swap places show too.
+
+    It takes this many rounds before changes to the same bit of several words, such as their signs,
+    no longer tend to cancel.
+    """
     words, totals = job
+    start, stop = words.size * thread // count, words.size * (thread + 1) // count
     total = np.uint32(0)
-    for at in range(
-        np.uintp(words.size * thread // count), np.uintp(words.size * (thread + 1) // count)
-    ):
-        mixed = np.uint32(
-            (words[at] ^ np.uint32(at) * np.uint32(0x9E3779B1)) * np.uint32(0x85EBCA6B)
-        )
-        total = np.uint32(total + (mixed ^ mixed >> np.uint32(15)) * np.uint32(0xC2B2AE35))
+    for at in range(np.uintp(start), np.uintp(stop)):
+        word = np.uint32(words[at] ^ np.uint32(at) * np.uint32(0x9E3779B1))
+        word = _stirred(_stirred(_stirred(word, 16, 0x85EBCA6B), 13, 0xC2B2AE35), 16, 0x27D4EB2F)
+        total = np.uint32(total + _stirred(word, 15, 1))
     totals[thread] = total
 
 

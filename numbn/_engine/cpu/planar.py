@@ -31,7 +31,7 @@ def reduce(
         for channel in range(channels):
             own, start = get(centres, channel), (first + channel) * inner
             total, at = zeros(sums), left
-            while at <= last:
+            while at + LANES <= right:
                 part, row = negative_zeros(sums), first_row  # summed apart, to hide the latency
                 for _ in range(REDUCE_DEPTH):
                     found = terms(load(inputs, row, start + at, LANES), own, settings)

@@ -1,5 +1,6 @@
 """Running work on the caller's stream. After a kernel's first use, nothing here waits for it."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -100,6 +101,7 @@ def rearrange(place: Place, target: Array, origin: Array, mask: Spec = None) -> 
     as a `mask`, say of each element whether it is not 0."""
     if 0 not in target.shape:
         stream, specs = place.stream(), (place.spec(target), mask or place.spec(origin))
-        with driver.using(place.index):
+        device = driver.using(place.index)
+        with contextlib.nullcontext() if device.is_current() else device:
             launch = _prepare_copy(place.index, stream, *specs, bool(mask))
             launch(stream, place.address(target), place.address(origin))

@@ -118,7 +118,7 @@ def pooling(forward: Operation) -> Operation:
 
 
 def total_terms(x: Real, gy: Real, pivot: Real) -> Named:
-    return {"total_gamma": x, "total_beta": gy}
+    return {"total_gamma": x - pivot, "total_beta": gy}
 
 
 def no_pivot() -> Named:

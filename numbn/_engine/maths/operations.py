@@ -20,8 +20,9 @@ REQUIRED = "x", "mean", "var"  # any other argument may be None
 class Reduction(NamedTuple):
     """Which sums an operation takes over each channel. They come with `m`, the count of values."""
 
-    # At most quadratic in the data, which the CUDA back end relies on. Anything else, such as an
-    # activation's derivative, belongs in the map's formulas: the terms see what those have made.
+    # At most quadratic in the data, and with x only as x − pivot, as the CUDA back end requires.
+    # Anything else, such as an activation's derivative, belongs in the map's formulas: the terms
+    # see what those have made.
     terms: Formula
     finds_mean: bool = False  # if not, the solve finds the pivot before any sum is taken
 

@@ -27,7 +27,9 @@ def fused_rows(activations=(None, *ACTIVATIONS), residuals=(False, True), masks=
     fusions = itertools.starmap(Fusion, itertools.product(activations, residuals, masks))
     rows = [fused(row, added) for added in fusions for row in (*TRAINING, *FIXED)]
     return rows + [
-        fusion.adding(each.backward, mask) for each in (TRAINING, FIXED) for mask in masks
+        fusion.adding(each.backward, Fusion(has_mask=mask))
+        for each in (TRAINING, FIXED)
+        for mask in masks
     ]
 
 

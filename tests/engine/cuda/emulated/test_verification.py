@@ -145,4 +145,4 @@ def test_the_first_calls_of_several_threads_make_each_thing_once():
         results = list(ThreadPoolExecutor(4).map(first_call, range(4)))
         print(results == [[[-1] * 4, [1] * 4]] * 4, made.count("__init__"), made.count("cached"))
     """
-    assert run_python(code) == "True 2 2\n"  # two devices, and two kernels
+    assert run_python(code) == "True 2 4\n"  # two devices; the norm's two kernels, and two copies
