@@ -70,10 +70,6 @@ class Editor:
         self.layers: dict[str, Layer] = {}  # as last proposed
         self._viewed = _viewed(program)
         self._position = {node: index for index, node in enumerate(program.graph.nodes)}
-        calls = (call for each in (program.layers | program.norms).values() for call in each)
-        self._last = {
-            program.methods[call]: call for call in sorted(calls, key=self._position.__getitem__)
-        }
 
     def rule_out(self, objections: Objections) -> bool:
         self.program.obstacles |= objections
@@ -110,14 +106,6 @@ class Editor:
 
         edit, objections = Edit(), Objections()
         for path, calls in (self.program.layers | self.program.norms).items():
-            if path in self.program.layers:
-                # A step of a submodule may end at a layer, as the layer's own forward does.
-                helpers, methods = self.program.helpers, self.program.methods
-                calls = [
-                    c
-                    for c in calls
-                    if nodes[c].rewritten or methods[c] not in helpers or not self._ends(c)
-                ] or calls
             first, *others = (
                 None if nodes[call].removed or nodes[call] in absorbed else _new_arrays(nodes[call])
                 for call in calls
@@ -133,10 +121,6 @@ class Editor:
                 if isinstance(role := nodes[calls[0]].role, Layer):
                     self.layers[path] = role
         return edit, objections
-
-    def _ends(self, call: fx.Node) -> bool:
-        """Tell whether a call is the last of any layer or norm in its method."""
-        return call is self._last[self.program.methods[call]]
 
     def _settle(
         self, path: str, calls: list[fx.Node], taken: Counter[str], reason: str | None

@@ -17,6 +17,7 @@ from ..._folding.algebra.tensors import to_tensor
 from .. import _private
 from .._convert import revert
 from .._modules import Norm
+from .code import is_library
 
 T = TypeVar("T")
 
@@ -68,7 +69,8 @@ def function_of(module: nn.Module) -> str | None:
 
     def inherits(kind: type, method: str) -> bool:
         own = getattr(type(module), method, None)
-        return method not in vars(module) and own is getattr(kind, method, None)
+        is_patched = kind is not Norm and not is_library(own)
+        return method not in vars(module) and own is getattr(kind, method, None) and not is_patched
 
     for kind, function in _FUNCTIONS.items():
         if isinstance(module, kind) and all(

@@ -1,10 +1,11 @@
 """What a model's code does with its layers and norms, in every method and for every argument."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial, partialmethod
+from enum import Enum
+from functools import cached_property, partial, partialmethod
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import fx, nn
 from ..._folding.algebra import FoldError
 from .._source import syntax_tree
 from .calls import LAYERS, call_of, is_layer, reads_shapes_only
-from .code import ARGUMENTS, Function, Reader, Starred, choice, is_library
+from .code import ARGUMENTS, HOOKS, Function, Reader, Starred, choice, getter_of, is_library
 from .modules import (
     ARRAYS,
     function_of,
@@ -44,7 +45,6 @@ class Program:
     obstacles: dict[str, str] = field(default_factory=dict)  # why these must stay as they are
     methods: dict[fx.Node, str] = field(default_factory=dict)  # which method makes each node
     results: dict[fx.Node, str] = field(default_factory=dict)  # which method returns these
-    helpers: set[str] = field(default_factory=set)  # the methods that are steps of a submodule
 
     def __post_init__(self) -> None:
         self.modules = dict(self.model.named_modules())
@@ -55,7 +55,7 @@ def read_program(model: nn.Module, *, only_forward: bool = False) -> Program:
     plain = without_numbn(model)
     changed: dict[Any, Any] = {}
     # An attribute that the code writes to is no setting. If it was taken for one, read again.
-    for _ in range(5):
+    for _ in range(10):
         reader = _ModelReader(plain, model)
         reader.changed.update(changed)
         try:
@@ -65,6 +65,8 @@ def read_program(model: nn.Module, *, only_forward: bool = False) -> Program:
         if not (mistaken := reader.changed.keys() & reader.consulted.keys() - changed.keys()):
             break
         changed |= {place: reader.changed[place] for place in mistaken}
+    else:
+        raise FoldError("the model's code changes too many of its own settings to be read")
     program = reader.program
     _drop_unused(program.graph)
     _find_calls(program)
@@ -84,6 +86,7 @@ class _ModelReader(Reader):
         self._passed: dict[str, dict[str, bool]] = {}  # the arguments of each norm's first call
         self._objections: dict[str, str] = {}  # those of the method that is being read
         self._method, self._is_lost = "", False
+        self._called: set[int] = set()  # the ids of the modules that some method calls
         self._recorded = _recorded_by_transformers(model)
 
     def read_methods(self, *, only_forward: bool) -> None:
@@ -91,19 +94,22 @@ class _ModelReader(Reader):
         methods = [] if only_forward else list(_methods(self.program.modules))
         # A private method counts where a public one calls it, or else by itself.
         for name, method in sorted(methods, key=lambda each: _is_private(each[0])):
-            tree = syntax_tree(getattr(method, "__func__", None))
+            tree = syntax_tree(getattr(method, "__func__", method))
             if not _is_private(name) or tree not in self.entered:
                 self._read_method(name, method)
-            path, _, own_name = name.rpartition(".")
-            if path and own_name in _names_used_by(self.program.modules[path]):
-                self.program.helpers.add(name)
+        if not only_forward:
+            for path, module in _entry_modules(self.program.model, self._called):
+                self._read_method(path, module)
         for (identity, attribute), (module, _) in self.changed.items():
-            if attribute and identity in self._paths and (is_norm(module) or _has_matrix(module)):
-                reason = f"its {attribute} changes as the model runs"
+            if attribute and identity in self._paths and _is_elementary(module):
+                reason = f"the model's code changes its {attribute}"
                 self.program.obstacles.setdefault(self._paths[identity], reason)
 
     def _read_method(self, name: str, method: Any) -> None:
-        """Add a method to the graph, unless it only sets up, inspects or edits the model."""
+        """Add a method to the graph, unless it only sets up, inspects or edits the model.
+
+        Of such a method only the switches count: the settings that it sets, and the hooks it adds.
+        """
         start, changed = self.use("start"), dict(self.changed)
         self._method, self._objections, self._is_lost = name, {}, False
         self.calls_left = _CALLS_PER_MODULE * (len(self._paths) + 50)
@@ -117,7 +123,12 @@ class _ModelReader(Reader):
             self.program.methods |= dict.fromkeys(nodes, name)
             self.program.obstacles = self._objections | self.program.obstacles
         else:
-            self.changed = changed
+            switches = {
+                place: (owner, [])
+                for place, (owner, _) in self.changed.items()
+                if not _is_private(name) and _is_switch(owner, place[1])
+            }
+            self.changed = switches | changed
             for node in reversed(nodes):
                 self.graph.erase_node(node)
 
@@ -131,6 +142,8 @@ class _ModelReader(Reader):
     def attribute(self, owner: Any, name: str) -> Any:
         """A layer's missing bias is a node too, since the layer may gain one."""
         value, path = super().attribute(owner, name), self._paths.get(id(owner))
+        if name == "training" and value is True:  # a call of `eval()` may still come
+            return self.vague()
         is_tensor = isinstance(value, torch.Tensor) and (
             id(value) in self._names or (path is not None and name in pruned(owner))
         )
@@ -157,6 +170,9 @@ class _ModelReader(Reader):
         # Another method that does this trains or edits the model, which no fold is meant for.
         if self._method == "forward" and question in ("train", "load_state_dict"):
             self.lose_track(owner, f"a call of {question}() in forward()")
+        if question == "train" and path is not None and not any(map(is_norm, owner.modules())):
+            for module in owner.modules():  # as Monte Carlo dropout does
+                self.change(module, "training")
         if path is not None and is_norm(owner) and may_change_answer(owner, question, *classes):
             self._objections.setdefault(path, f"the model's code asks for its {question}")
 
@@ -170,10 +186,12 @@ class _ModelReader(Reader):
 
     def call_module(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
         module = self._twins.get(id(module), module)
+        self._called.add(id(module))
         if is_compiled(module):
             self.lose_track(module, "compiled code")
             return self.use("compiled", args, kwargs)
-        if not (hooks := hooks_of(module)) and not self._is_recorded(module):
+        may_gain_hooks = self.consult(module, HOOKS, None) is not None or self._is_recorded(module)
+        if not (hooks := hooks_of(module)) and not may_gain_hooks:
             return self._forward(module, args, kwargs)
         # A hook may look at the arguments and at the result, and may replace either.
         given = self.vague(self.use("hook", args, kwargs), self.bag(args, kwargs), name="hook")
@@ -264,17 +282,56 @@ def _methods(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Any]]:
         for name, member in _own_members(module).items():
             if name == "forward" or name.startswith("__"):
                 continue
-            if isinstance(member, property) and member.fget:
-                yield key(path, name), MethodType(member.fget, module)
+            if isinstance(member, property | cached_property):
+                for function in filter(None, (getter_of(member), getattr(member, "fset", None))):
+                    yield key(path, name), MethodType(function, module)
             elif isinstance(member, partialmethod) or callable(member):
                 method = getattr(module, name)
-                if isinstance(method, partial) or getattr(method, "__self__", None) is module:
+                is_closure = isinstance(method, FunctionType) and name in vars(module)
+                is_bound = isinstance(getattr(method, "__self__", None), nn.Module)
+                if is_closure or is_bound or isinstance(method, partial):
                     yield key(path, name), method
 
 
+def _entry_modules(model: nn.Module, called: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the submodules that a caller from outside may use in a way that the model does not.
+
+    One kind has norms and a flag, such as `return_features=False`. The other is never `called`, but
+    shares a layer with the rest of the model.
+    """
+    holders = Counter(id(child) for module in model.modules() for child in module.children())
+    for path, module in model.named_modules():
+        _, *inner = module.modules()
+        if not path or is_norm(module) or is_compiled(module):
+            continue
+        if getattr(module.forward, "__func__", None) is nn.Module.forward:
+            continue
+        is_sharing = id(module) not in called and any(holders[id(each)] > 1 for each in inner)
+        if is_sharing or (any(map(is_norm, inner)) and _has_flag(module)):
+            yield path, module
+
+
+def _has_flag(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return any(isinstance(parameter.default, bool) for parameter in parameters)
+
+
+def _is_switch(owner: Any, name: str | None) -> bool:
+    """Tell whether an attribute is a plain setting, which a setter may give any other value."""
+    if name == HOOKS:
+        return True
+    # Checkpointing changes what is kept for the backward pass, and no result.
+    if name in (None, "training", "grad_checkpointing", "gradient_checkpointing"):
+        return False
+    if isinstance(owner, nn.Module) and _is_elementary(owner):
+        return False
+    value = owner.get(name) if type(owner) is dict else getattr(owner, str(name), None)
+    return value is None or isinstance(value, int | float | str | Enum | tuple | list | set)
+
+
 def _own_members(module: nn.Module) -> dict[str, Any]:
-    """Return the attributes of a module, and of those of its classes that know its layers."""
-    bases = [base for base in type(module).__mro__ if not is_library(base) and _knows_layers(base)]
+    """Return the attributes of a module, and those of its classes that have entry points."""
+    bases = list(filter(_has_entry_points, type(module).__mro__))
     return {name: each for owner in (*bases[::-1], module) for name, each in vars(owner).items()}
 
 
@@ -282,19 +339,17 @@ def _is_private(name: str) -> bool:
     return name.rpartition(".")[2].startswith("_")
 
 
-def _names_used_by(module: nn.Module) -> set[str]:
-    """Return the attributes that the methods of a module refer to."""
-    members = _own_members(module).values()
-    functions = (inspect.unwrap(each) for each in members if isinstance(each, FunctionType))
-    return {
-        name for each in functions if inspect.isfunction(each) for name in each.__code__.co_names
-    }
+def _has_entry_points(kind: type) -> bool:
+    """Tell whether a caller from outside may compute with the methods of this class.
 
-
-def _knows_layers(kind: type) -> bool:
-    """The base classes of transformers only save, load and set up a model, or call `forward`."""
+    The base classes of Hugging Face only save, load and set up a model, or call `forward`. The
+    methods of DenseNet's layers have public names, but are steps of their `forward`.
+    """
     package, _, rest = kind.__module__.partition(".")
-    return package != "transformers" or rest.startswith("models.")
+    if package in ("torchvision", "timm") and kind.__name__.endswith("DenseLayer"):
+        return False
+    is_base = package in ("transformers", "huggingface_hub") and not rest.startswith("models.")
+    return not is_base and not is_library(kind)
 
 
 def _recorded_by_transformers(model: nn.Module) -> set[type | str]:
@@ -318,13 +373,18 @@ def _computes(nodes: list[fx.Node]) -> bool:
         has_stored, has_given = (not group.isdisjoint(sources) for group in (stored, given))
         if node.op == "get_attr" or has_stored:
             stored.add(node)
-            name = str(getattr(node.target, "__name__", node.target))
+            name = node.meta.get("callee") or str(getattr(node.target, "__name__", node.target))
             is_edit = sources and sources[0] in stored and name.endswith("_") and name[0] != "_"
             if has_given and not is_edit and name not in ("choice", "unknown"):
                 return True
         elif node.op == "placeholder" or has_given:
             given.add(node)
     return False
+
+
+def _is_elementary(module: nn.Module) -> bool:
+    """Tell whether the rules look at the attributes of `module`: a norm, layer, pool and so on."""
+    return is_norm(module) or _has_matrix(module) or function_of(module) is not None
 
 
 def _has_matrix(module: nn.Module) -> bool:
@@ -373,7 +433,7 @@ def _owner(arguments: dict[str, Any]) -> str | None:
 
 
 def _check_tensors(program: Program) -> None:
-    """The guard on the tensors that a fold changes: only their module's calls may see them."""
+    """Rule out each layer and norm whose tensors are tied, unsaved, or read by other code."""
     calls = program.layers | program.norms
     ties = defaultdict(list)
     for name, tensor in tensors_of(program.model):
@@ -385,6 +445,13 @@ def _check_tensors(program: Program) -> None:
             path, _, name = full_name.rpartition(".")
             if path in calls:
                 program.obstacles.setdefault(path, f"its {name} is tied to {group[index - 1]!r}")
+
+    for path in calls:  # a stock model that loads the folded state would keep its own
+        module = program.modules[path]
+        saved = {name.removesuffix("_orig") for name in module.state_dict()}
+        for name in ARRAYS:
+            if getattr(module, name, None) is not None and name not in saved:
+                program.obstacles.setdefault(path, f"its {name} is not in the state dict")
 
     allowed = {path: set(nodes) for path, nodes in calls.items()}
     for node in program.graph.find_nodes(op="get_attr"):

@@ -6,6 +6,7 @@ PyTorch's classes only.
 
 import inspect
 import operator
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
@@ -65,6 +66,8 @@ def dissect(norm: nn.Module, passed: Mapping[str, bool]) -> Parts:
 
     Besides the input, its calls have the arguments in `passed`: False for one that is None.
     """
+    if type(norm).__call__ is not nn.Module.__call__:
+        raise FoldError("its class has a __call__ of its own")
     if function_of(norm):
         return Parts(cast(float, norm.eps), _RANKS, _stock_rest(norm, passed))
 
@@ -188,6 +191,19 @@ def _module(norm: nn.Module, rest: fx.Graph, contiguous: bool) -> nn.Module:
     return fx.GraphModule(norm, graph, f"Folded{type(norm).__name__}")
 
 
+class _Argument(Proxy):
+    """Stops the trace where a norm's own code tests the class of a value, which a proxy fails."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        caller = sys._getframe(1)  # `isinstance` asks for this attribute, and has no frame
+        package = caller.f_globals.get("__name__", "").partition(".")[0]
+        is_framework = package in ("torch", "numbn", "abc", "copy", "dataclasses", "inspect")
+        if not is_framework or caller.f_code is torch.is_tensor.__code__:
+            raise FoldError("it tests the class of a value")
+        return type(self)
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
@@ -199,7 +215,7 @@ class _Tracer(fx.Tracer):
         return True
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return Proxy(node, self)
+        return _Argument(node, self)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         forward, arguments = type(self.root).forward, dict[str, Any]()

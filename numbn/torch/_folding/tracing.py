@@ -6,12 +6,16 @@ to a copy of its own, and the graph is given a copy that has never run.
 
 import inspect
 import operator
+import pickle
+import random
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
@@ -70,10 +74,17 @@ def trace(model: nn.Module, inputs: tuple[Any, ...]) -> fx.GraphModule:
         _checked_run(reference, runner, inputs)
         if not _agree({name: getattr(runner.module, name) for name in made}, made):
             raise _untraceable("it changes in place a tensor that it makes without an input")
-        # A second call shows what the first cannot: state that the model carries from call to
-        # call, and a value left over from the user's own run on the example.
-        with suppress(_ModelError):
-            _checked_run(reference, runner, _nudged(inputs))
+        # Calls on other values show what the first cannot: state that the model carries from call
+        # to call, a value left over from the user's own run, and a step that the example makes
+        # neutral, as a mask of ones does.
+        before = _python_state(reference)
+        for change in (_other_floats, _other_integers):
+            with suppress(_ModelError):
+                _checked_run(reference, runner, _private.tree_map_only(object, change, inputs))
+        if _python_state(reference) != before:
+            raise _untraceable(
+                "it counts its calls, fills a list, or draws Python's or NumPy's random numbers"
+            )
 
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _ASSIGNMENTS:
@@ -159,10 +170,29 @@ def _check_ranks(proxy: Any, example: Any, name: str) -> None:
             _check_ranks(getattr(proxy, field.name), item, f"{name}.{field.name}")
 
 
-def _nudged(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return _private.tree_map_only(
-        torch.Tensor, lambda x: x / 2 + 0.25 if x.is_floating_point() else x, inputs
-    )
+def _other_floats(x: Any) -> Any:
+    is_float = x.is_floating_point() if isinstance(x, torch.Tensor) else isinstance(x, float)
+    return x / 2 + 0.25 if is_float else x
+
+
+def _other_integers(x: Any) -> Any:
+    """Change a Python integer, or every second value of a mask or of a tensor of integers."""
+    if not isinstance(x, torch.Tensor) or x.is_floating_point() or x.layout != torch.strided:
+        return x + 1 if type(x) is int else x
+    values = x.flatten().clone()
+    values[::2] = ~values[::2] if x.dtype == torch.bool else 0  # zero is always a valid index
+    return values.view(x.shape)
+
+
+def _python_state(model: nn.Module) -> list[Any]:
+    """Return what a trace takes for constant, though a later call of `model` may branch on it."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    return [
+        [value for value in values if isinstance(value, int)],
+        [len(value) for value in values if isinstance(value, list | deque)],
+        random.getstate(),
+        pickle.dumps(np.random.get_state()),  # noqa: NPY002
+    ]
 
 
 def skip_input_checks(model: nn.Module) -> None:

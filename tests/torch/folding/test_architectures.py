@@ -1,6 +1,5 @@
 """Folding the architectures of torchvision, timm and transformers, in float64."""
 
-import contextlib
 import copy
 import json
 import weakref
@@ -62,10 +61,7 @@ QUICK = {
     "shufflenet_v2": from_torchvision("shufflenet_v2_x0_5", num_classes=5),
     "timm test_efficientnet": from_timm("test_efficientnet"),
     "timm frozen": (frozen_efficientnet, IMAGES),
-    "transformers MobileNetV2": from_transformers(
-        "MobileNetV2", CLASSIFIER, depth_multiplier=0.25, finegrained_output=False
-    ),
-    "transformers Detr": (detr, IMAGES),
+    "transformers ResNet": from_transformers("ResNet", CLASSIFIER, **SMALL_RESNET),
 }
 OTHERS = {
     **{
@@ -112,7 +108,10 @@ OTHERS = {
         )
     },
     "timm levit_128s": from_timm("levit_128s", ONLY_224),
-    "transformers ResNet": from_transformers("ResNet", CLASSIFIER, **SMALL_RESNET),
+    "transformers MobileNetV2": from_transformers(
+        "MobileNetV2", CLASSIFIER, depth_multiplier=0.25, finegrained_output=False
+    ),
+    "transformers Detr": (detr, IMAGES),
     "transformers MobileNetV1": from_transformers("MobileNetV1", CLASSIFIER),
     "transformers MobileViT": from_transformers("MobileViT", CLASSIFIER),
     "transformers MobileViTV2": from_transformers("MobileViTV2", CLASSIFIER, width_multiplier=0.5),
@@ -123,6 +122,7 @@ OTHERS = {
     "transformers Segformer": from_transformers("Segformer", "ForSemanticSegmentation"),
 }
 EXPOSED = {"GhostNet": {"bn1"}}  # `forward_intermediates` returns its input
+ONE_SIZE = {"LevitDistilled", "LevitForImageClassification"}  # they fail on an odd image
 CASES = [pytest.param(*case, id=name) for name, case in QUICK.items()]
 CASES += [pytest.param(*case, id=name, marks=pytest.mark.huge) for name, case in OTHERS.items()]
 
@@ -205,9 +205,8 @@ def check_other_uses(folded, model, build, x, folder):
         stock.load_state_dict(folded.state_dict(), strict=False)
         names = [n for n in ("forward_features", "forward_intermediates") if hasattr(model, n)]
         uses = [lambda m, name=name: getattr(m, name)(x) for name in ("forward", *names)]
-    with contextlib.suppress(RuntimeError, AssertionError, ValueError):  # some take one size only
-        model(odd := x[..., 1:, 3:])
-        uses.append(lambda m: m(odd))
+    if type(model).__name__ not in ONE_SIZE:
+        uses.append(lambda m: m(x[..., 1:, 3:]))
     for use in uses:
         expected = use(model)
         for each in (folded, stock):

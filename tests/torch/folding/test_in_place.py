@@ -244,7 +244,7 @@ class TestSharing:
 
     def test_a_layer_that_a_closure_calls_stays(self):
         c = conv()
-        keeps(pair(lambda m, x: m.bn(m.c(x)) * c(x), c=c), "called 2 times")
+        keeps(pair(lambda m, x: m.bn(m.c(x)) * c(x), c=c), "do not fold alike")
 
     def test_a_weight_that_forward_finds_elsewhere_stays(self):
         c = conv()

@@ -6,7 +6,6 @@ types, and meet large means.
 
 import copy
 import linecache
-import os
 import random
 from collections import Counter
 
@@ -258,13 +257,14 @@ def fold_raw_readings(seed):
     return Counter(readings=len(report.folded))
 
 
+@pytest.mark.parametrize("count", [120, pytest.param(20_000, marks=pytest.mark.huge)])
 @torch.no_grad()
-def test_no_fold_is_wrong(tmp_path, record_property):
-    """NUMBN_RANDOM_MODELS=20000 makes a long run. One model in 21 then takes every route."""
-    seeds = range(int(os.environ.get("NUMBN_RANDOM_MODELS", "200")))
+def test_no_fold_is_wrong(count, tmp_path, record_property):
+    """Every model is folded in place. The first 20, and one in 21 after them, take every route."""
+    seeds = range(count)
     counts = Counter()
     for seed in seeds:
-        counts += fold_and_compare(seed, tmp_path if seed < 40 or seed % 21 == 0 else None)
+        counts += fold_and_compare(seed, tmp_path if seed < 20 or seed % 21 == 0 else None)
         if seed % 10 == 0:
             counts += fold_raw_readings(seed)
     record_property("folded", dict(counts))

@@ -10,7 +10,17 @@ values that differ. Nothing folds through a choice, or through a function that i
 - `objects` says what an attribute or a call gives.
 """
 
-from .objects import Reader, is_library
+from .objects import HOOKS, Reader, getter_of, is_library
 from .values import ARGUMENTS, Function, Starred, choice, unknown
 
-__all__ = ["ARGUMENTS", "Function", "Reader", "Starred", "choice", "is_library", "unknown"]
+__all__ = [
+    "ARGUMENTS",
+    "HOOKS",
+    "Function",
+    "Reader",
+    "Starred",
+    "choice",
+    "getter_of",
+    "is_library",
+    "unknown",
+]

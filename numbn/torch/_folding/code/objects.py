@@ -7,10 +7,12 @@ import math
 import operator
 import re
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -36,9 +38,13 @@ from .values import (
 Args = list[Any]
 Kwargs = dict[str, Any]
 
-# Their functions know no model's layers. They may call a module, but do not reach inside it.
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
-# Its functions sort out a model's options and outputs, and call none of its modules.
+_STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
+# The name under which the reader records that code adds forward hooks to a module.
+HOOKS = "forward hooks"
+# These reach variables or attributes by names that are only text to the reader.
+_REFLECTION = (eval, exec, locals, operator.attrgetter, operator.methodcaller)
+_REFLECTION += (torch.func.functional_call,)
+# The functions of this package sort out a model's options and outputs, and call no module.
 _BOOKKEEPING = "transformers.utils."
 # These compute a number or a text, and call nothing that they are given.
 _PURE = (
@@ -85,14 +91,15 @@ class Reader(Values):
     def attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, fx.Node):
             node = self.node("call_function", getattr, (owner, name), name=name)
+            node.meta["unimported"] = owner.meta.get("unimported")
             found = [self._attribute_of_any(each, name) for each in self.held(owner)]
             return (
                 self.vague(node, *found, name=name) if any(f is not None for f in found) else node
             )
         self.ask(owner, name)
         member = getattr(type(owner), name, None)
-        if isinstance(member, property) and not is_library(member.fget):
-            return self.call(member.fget, [owner], {})
+        if not is_library(getter := getter_of(member)):
+            return self.call(getter, [owner], {})
         try:
             value = getattr(owner, name)
         except Exception:  # the path fails here, unless the code has set the attribute by then
@@ -184,6 +191,14 @@ class Reader(Values):
             return self._call_any(callee, args, kwargs)
         if isinstance(callee, Function):
             return self._run(callee, args, kwargs)
+        if (
+            any(callee is each or type(callee) is each for each in _REFLECTION)
+            or any(each is getattr for each in args)  # as in `reduce(getattr, names, self)`
+            or (callee is vars and not args)
+        ):
+            raise UnreadableError("looks up variables or attributes by a text")
+        if isinstance(callee, weakref.ref):
+            return callee()
         if isinstance(callee, partial):
             return self.call(callee.func, [*callee.args, *args], callee.keywords | kwargs)
         if isinstance(callee, MethodType) and isinstance(callee.__self__, nn.Module):
@@ -193,6 +208,8 @@ class Reader(Values):
                 return self._call_container(owner, callee.__name__, args, kwargs)
             if isinstance(callee, MethodType) and not is_library(_unwrapped(callee.__func__)):
                 return self.call(callee.__func__, [owner, *args], kwargs)
+            if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+                self.lose_track((args, kwargs), f"{owner.__name__}, which is not followed")
         if isinstance(callee, nn.Module):
             return self._call_method(type(callee).__call__, callee, args, kwargs)
         if isinstance(callee, FunctionType) and not is_library(callee):
@@ -216,12 +233,15 @@ class Reader(Values):
         """Record a call of a library's function, or of a tensor's method if `callee` is a name."""
         given = [*args, *kwargs.values()]
         op = "call_method" if isinstance(callee, str) else "call_function"
+        name = callee if isinstance(callee, str) else getattr(callee, "__name__", "call")
+        if op == "call_method" and (module := args[0].meta.get("unimported")):
+            self.lose_track(given, f"{module}, which is not imported yet")
         if any(isinstance(each, Starred) for each in args) or not (
             op == "call_method" or callable(callee)
         ):
-            node = self.use(getattr(callee, "__name__", "call"), given)
+            node = self.use(name, given)
+            node.meta["callee"] = name
         else:
-            name = callee if isinstance(callee, str) else getattr(callee, "__name__", "call")
             node = self.node(op, callee, args, kwargs, name)
         # A class only keeps what it is given. A function may apply that to the tensors it gets.
         is_keeper = isinstance(callee, type) and callee not in (map, filter, itertools.starmap)
@@ -282,6 +302,8 @@ class Reader(Values):
             return self._query(module, name, args, kwargs)
         if name == "apply" and args:
             self.call(args[0], [self.vague(*module.modules())], {})
+        elif name in ("register_forward_hook", "register_forward_pre_hook"):
+            self.store(module, HOOKS, *args)
         elif name.startswith(("register_", "add_", "set_")) and args and isinstance(args[0], str):
             self.store(module, args[0], *args[1:])
         elif not hasattr(nn.Module, name):  # `append` and the like
@@ -324,6 +346,11 @@ class Reader(Values):
                     self.ask(each, "__class__", *classes)
                 is_known = not isinstance(value, fx.Node | Function) and self.is_fixed(classes)
                 return callee(*args) if is_known else self.vague()
+            case ("vars", [value]):
+                return self.attribute(value, "__dict__")
+            case ("str" | "repr" | "ascii" | "format", [value, *_]):  # the text names its class
+                for each in self.held(value):
+                    self.ask(each, "__class__")
             case ("len", [value]):
                 is_tensor = isinstance(value, fx.Node) and not self.held(value)
                 size = self.node("call_method", "size", (value, 0)) if is_tensor else self.vague()
@@ -448,13 +475,27 @@ class Reader(Values):
 
 
 def is_library(callee: Any) -> bool:
-    """Tell code of Python, NumPy, PyTorch or transformers' utilities, by where it was written."""
+    """Tell whether `callee` belongs to Python, NumPy, PyTorch or the utilities of transformers.
+
+    Such code knows no model's layers. It may call a module, but does not reach inside it.
+    """
     function = getattr(callee, "__func__", callee)
     if isinstance(function, FunctionType):
         module = function.__globals__.get("__name__", "")
     else:
         module = callee.__module__ if isinstance(callee, type) else "builtins"
-    return module.partition(".")[0] in _LIBRARIES or module.startswith(_BOOKKEEPING)
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:  # a user's package may be called `code`, too
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        return not file.endswith(".py") or file.startswith(_STANDARD_LIBRARY)
+    return package in ("torch", "numpy") or module.startswith(_BOOKKEEPING)
+
+
+def getter_of(member: Any) -> Any:
+    """Return the function behind a property, cached or not. Any other member has None."""
+    if isinstance(member, cached_property):
+        return member.func
+    return member.fget if isinstance(member, property) else None
 
 
 def _unwrapped(function: Any) -> Any:

@@ -113,9 +113,15 @@ class Body(Expressions):
             self.variables.now[alias.asname or alias.name] = value
 
     def _module(self, name: str) -> Any:
-        return sys.modules.get(name) or self.reader.vague()
+        if name in sys.modules:
+            return sys.modules[name]
+        node = self.reader.vague()
+        node.meta["unimported"] = name
+        return node
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
+        if any(isinstance(each, ast.Nonlocal) for each in ast.walk(node)):
+            raise UnreadableError("lets an inner function assign its variables")
         value: Any = self.inner_function(node)
         for decorator in reversed(node.decorator_list):
             value = self.reader.call(self.value(decorator), [value], {})
@@ -141,6 +147,7 @@ class Body(Expressions):
         return True
 
     def _Raise(self, node: ast.Raise) -> bool:
+        self.value(node.exc)  # an exception can carry a tensor to whoever catches it
         return True
 
     def _Break(self, node: ast.Break) -> bool:
