@@ -30,7 +30,8 @@ def fold(model: nn.Module, *example_inputs: Any) -> tuple[fx.GraphModule, Report
     Python, such as `self.training`, is fixed.
 
     `numbn.fold.FoldError` is raised if the model's own forward cannot be traced, or if the trace
-    and the model differ on the example or in a second call. `fold_in_place` takes such models.
+    and the model differ on the example or on other values, or if the model counts its calls or
+    draws Python's random numbers. `fold_in_place` takes such models.
 
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
     >>> folded, report = fold(model, torch.zeros(1, 3, 8, 8))

@@ -125,7 +125,10 @@ class Editor:
     def _settle(
         self, path: str, calls: list[fx.Node], taken: Counter[str], reason: str | None
     ) -> Objections:
-        """Rule out a module whose calls disagree, unless that can save a norm that all take."""
+        """Say what to rule out when the calls of the module at `path` do not fold alike.
+
+        If one norm folds into all its calls and another into only some, the latter is enough.
+        """
         odd = [norm for norm, count in taken.items() if count < len(calls)]
         if 0 < len(odd) < len(taken):
             return dict.fromkeys(odd, f"only some calls of {path!r} would take it")
@@ -134,7 +137,7 @@ class Editor:
         return {path: why if reason is None else f"{why}. {reason}"}
 
     def _leaving_their_module(self, report: Report) -> Objections:
-        """A module that ends in a norm, such as a backbone, must keep its output."""
+        """Rule out each norm that would move forward out of its parent, such as a backbone."""
         objections = {}
         for entry in report.folded:
             parent = entry.norm.rpartition(".")[0]
@@ -148,7 +151,11 @@ class Editor:
     def _shifts(
         self, edit: Edit, report: Report, scalings: dict[str, Scaling]
     ) -> dict[str, Array | None]:
-        """Find what each removed norm must add in a model whose layers have gained no bias."""
+        """Find the shift that each removed norm saves among its neutral arrays.
+
+        A stock model that loads the folded state drops the biases that layers have gained, so its
+        norms must add them. The shift is None where no norm can do that.
+        """
         program, into = self.program, {entry.norm: entry.into for entry in report.folded}
         gained = {
             path: arrays["bias"]
@@ -165,7 +172,7 @@ class Editor:
                 if sum(map(len, biases)) == scalings[norm].map.shift.size:
                     shifts[norm] = np.concatenate([bias.astype(np.float64) for bias in biases])
 
-        # Any other bias needs a norm that is alone with its layer.
+        # Any other gained bias can be saved only by the one norm that folded into that layer.
         left = gained.keys() - {layer for norm in shifts for layer in into[norm]}
         takers = Counter(layer for layers in into.values() for layer in layers)
         for norm in edit.removed.keys() - shifts.keys():
@@ -182,7 +189,7 @@ class Editor:
                 is_own = own.scale.all() and not takers[norm]  # no other norm has merged into it
                 shifts[norm] = own.shift / own.scale if is_own else None
 
-        # An earlier fold has left its own shift for the bias that it gave.
+        # If an earlier fold gave the layer its bias, that fold's saved shift is now out of date.
         again = [n for n in shifts if any(hasattr(program.modules[p], GAINED) for p in into[n])]
         return shifts | dict.fromkeys(again)
 

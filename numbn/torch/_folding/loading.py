@@ -119,7 +119,7 @@ def _fit(model: nn.Module, program: Program, state: State, pair: FoldedPair) -> 
     if not (pair.norm_removed or {own["running_mean"], own["running_var"]} <= state.keys()):
         raise FoldError("the file lacks the norm's arrays")
 
-    # The norm adds `shift` for a layer that has no bias, or else the layer adds `gained`.
+    # The fold's shift has two forms: `shift` for a neutral norm, and `gained` as the layer's bias.
     shift: Array | None = np.zeros(len(norm.running_var))  # type: ignore[arg-type]
     gained = state[bias] if pair.bias_added else None
     if pair.bias_added:
@@ -240,7 +240,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 
 def _check_layer(layer: nn.Module, pair: FoldedPair) -> None:
-    """The model knows what the file could not: a wrong kind would have scaled the wrong axis."""
+    """Refuse a pair whose kind, groups or padding are not the layer's. No file shows those."""
     if isinstance(layer, _private.ConvNd):
         kind = "deconv" if layer.transposed else "conv"
         # Groups do not move a conv's output channels.

@@ -100,7 +100,7 @@ def _is_pruning(hook: Any) -> bool:
 
 
 def why_sealed(module: nn.Module) -> str:
-    """Say why `module` must be called as it is, to follow "it". Empty if it need not be."""
+    """Say why `module` cannot be changed, as a phrase that follows "it". Empty if it can be."""
     if is_compiled(module):
         return "is compiled, so fold before compiling"
     if is_parametrized(module):
@@ -203,7 +203,7 @@ def reverted(model: nn.Module) -> nn.Module:
 
 
 def release_from_numbn(model: nn.Module) -> None:
-    """Once no norm is left, the modules that were around fused ones need nothing of numbn."""
+    """Undo `convert` once no norm is left, so that a pickle of the model opens without numbn."""
     if not any(map(is_norm, model.modules())):
         reverted(model)
 

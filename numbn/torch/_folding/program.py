@@ -41,10 +41,12 @@ class Program:
     graph: fx.Graph
     layers: dict[str, list[fx.Node]] = field(default_factory=dict)  # the calls of each
     norms: dict[str, list[fx.Node]] = field(default_factory=dict)
-    parts: dict[str, Parts] = field(default_factory=dict)  # of each norm
-    obstacles: dict[str, str] = field(default_factory=dict)  # why these must stay as they are
+    parts: dict[str, Parts] = field(default_factory=dict)  # each norm's forward, cut in two
+    obstacles: dict[str, str] = field(default_factory=dict)  # why a module cannot be changed
     methods: dict[fx.Node, str] = field(default_factory=dict)  # which method makes each node
-    results: dict[fx.Node, str] = field(default_factory=dict)  # which method returns these
+    results: dict[fx.Node, str] = field(
+        default_factory=dict
+    )  # the node for each method's result, with its name
 
     def __post_init__(self) -> None:
         self.modules = dict(self.model.named_modules())
@@ -54,7 +56,7 @@ def read_program(model: nn.Module, *, only_forward: bool = False) -> Program:
     """Read the code of `model`. The result refers to a copy, which shares the model's memory."""
     plain = without_numbn(model)
     changed: dict[Any, Any] = {}
-    # An attribute that the code writes to is no setting. If it was taken for one, read again.
+    # The reader takes attributes for constants. If the code turns out to assign one, read again.
     for _ in range(10):
         reader = _ModelReader(plain, model)
         reader.changed.update(changed)
@@ -84,7 +86,7 @@ class _ModelReader(Reader):
         tensors = [*tensors_of(model), *tensors_of(original)]
         self._names = {id(tensor): name for name, tensor in reversed(tensors)}
         self._passed: dict[str, dict[str, bool]] = {}  # the arguments of each norm's first call
-        self._objections: dict[str, str] = {}  # those of the method that is being read
+        self._objections: dict[str, str] = {}  # the obstacles found in the current method
         self._method, self._is_lost = "", False
         self._called: set[int] = set()  # the ids of the modules that some method calls
         self._recorded = _recorded_by_transformers(model)
@@ -123,7 +125,7 @@ class _ModelReader(Reader):
             self.program.methods |= dict.fromkeys(nodes, name)
             self.program.obstacles = self._objections | self.program.obstacles
         else:
-            switches = {
+            switches: dict[Any, Any] = {
                 place: (owner, [])
                 for place, (owner, _) in self.changed.items()
                 if not _is_private(name) and _is_switch(owner, place[1])
@@ -140,7 +142,7 @@ class _ModelReader(Reader):
         return self.vague() if name is None else self.node("get_attr", name)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        """A layer's missing bias is a node too, since the layer may gain one."""
+        """Give a node for a model's tensor, and for a missing bias, which a layer may gain."""
         value, path = super().attribute(owner, name), self._paths.get(id(owner))
         if name == "training" and value is True:  # a call of `eval()` may still come
             return self.vague()
@@ -405,7 +407,7 @@ def _seals(model: nn.Module) -> dict[str, str]:
 
 
 def _drop_unused(graph: fx.Graph) -> None:
-    """A choice that nothing reads, such as that of a spent variable, hides no fold."""
+    """Remove the lookups and choices that nothing reads: they would count as uses of a value."""
     for node in reversed(graph.nodes):
         if not node.users and (node.op in ("get_attr", "placeholder") or node.target is choice):
             graph.erase_node(node)
@@ -424,7 +426,7 @@ def _find_calls(program: Program) -> None:
 
 
 def _owner(arguments: dict[str, Any]) -> str | None:
-    """Find the module whose weight and bias a function is given, as they are."""
+    """Return the path of the module whose own weight and bias are these arguments, if any."""
     weight, bias = (arguments.get(name) for name in ("weight", "bias"))
     if not all(isinstance(each, fx.Node) and "is_none" in each.meta for each in (weight, bias)):
         return None
@@ -463,7 +465,7 @@ def _check_tensors(program: Program) -> None:
 
 
 def _reader(node: fx.Node, is_allowed: Callable[[fx.Node], bool]) -> fx.Node | None:
-    """Find a node that looks at the values in `node`, and may not."""
+    """Find a node that reads the values of the tensor `node`, other than the allowed ones."""
     pending, seen = [node], set()
     while pending:
         for user in pending.pop().users:

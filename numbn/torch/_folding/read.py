@@ -1,4 +1,4 @@
-"""From a model's program to the neutral view of `numbn.graph`.
+"""From a model's program to the graph that the folding rules work on.
 
 The rules are told only those lengths that hold for every input: the channels at a layer or a norm,
 and the sizes that the code spells out.

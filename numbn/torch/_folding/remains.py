@@ -30,7 +30,7 @@ _RANKS = range(2, 6)
 
 
 class Parts(NamedTuple):
-    """A norm's forward, cut in two."""
+    """A norm's forward, cut in two: the normalization, and a graph of all the rest."""
 
     eps: float
     ranks: Collection[int]  # of the inputs for which the first part is a batch norm
@@ -62,7 +62,7 @@ class Normalization(NamedTuple):
 
 
 def dissect(norm: nn.Module, passed: Mapping[str, bool]) -> Parts:
-    """Cut up `norm`, or say why not.
+    """Separate the normalization from the rest of the forward of `norm`, or raise `FoldError`.
 
     Besides the input, its calls have the arguments in `passed`: False for one that is None.
     """
@@ -71,13 +71,13 @@ def dissect(norm: nn.Module, passed: Mapping[str, bool]) -> Parts:
     if function_of(norm):
         return Parts(cast(float, norm.eps), _RANKS, _stock_rest(norm, passed))
 
-    stand_in = copied(norm).eval()
-    graph = _trace(stand_in, passed)
+    copy = copied(norm).eval()
+    graph = _trace(copy, passed)
     arrays = [node for node in graph.find_nodes(op="get_attr") if node.target in STATE]
     found = Normalization.among(graph.nodes, arrays)
-    if not _is_plain(found, stand_in) or not (ranks := _ranks(found, stand_in, graph)):
+    if not _is_plain(found, copy) or not (ranks := _ranks(found, copy, graph)):
         raise FoldError("its forward does not use its arrays as a batch norm does")
-    eps = _eps(found, stand_in)
+    eps = _eps(found, copy)
     _cut(found, graph)
     return Parts(eps, ranks, graph)
 
@@ -270,7 +270,7 @@ def _eps(found: Normalization, norm: nn.Module) -> float:
 
 
 def _ranks(found: Normalization, norm: nn.Module, graph: fx.Graph) -> list[int]:
-    """Compare the steps with PyTorch's norm, on values that would show any difference."""
+    """Return the input ranks for which the steps equal PyTorch's norm, on random values."""
     generator = torch.Generator().manual_seed(0)
     arrays: list[Any] = [getattr(norm.to("cpu", torch.float32), name, None) for name in ARRAYS]
     for name, array in zip(ARRAYS, arrays, strict=True):

@@ -196,7 +196,7 @@ def _python_state(model: nn.Module) -> list[Any]:
 
 
 def skip_input_checks(model: nn.Module) -> None:
-    """Let a subclass of a norm call `super().forward` on a stand-in, which has no sizes."""
+    """Let a subclass of a norm call `super().forward` on a proxy, which has no sizes."""
     for module in model.modules():
         if isinstance(module, _private.BatchNorm):
             for check in ("_check_input_dim", "_check_non_zero_input_channels"):

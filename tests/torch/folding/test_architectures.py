@@ -122,7 +122,7 @@ OTHERS = {
     "transformers Segformer": from_transformers("Segformer", "ForSemanticSegmentation"),
 }
 EXPOSED = {"GhostNet": {"bn1"}}  # `forward_intermediates` returns its input
-ONE_SIZE = {"LevitDistilled", "LevitForImageClassification"}  # they fail on an odd image
+NO_ODD_SIZES = {"DLA", "LevitDistilled", "LevitForImageClassification"}  # even before a fold
 CASES = [pytest.param(*case, id=name) for name, case in QUICK.items()]
 CASES += [pytest.param(*case, id=name, marks=pytest.mark.huge) for name, case in OTHERS.items()]
 
@@ -205,7 +205,7 @@ def check_other_uses(folded, model, build, x, folder):
         stock.load_state_dict(folded.state_dict(), strict=False)
         names = [n for n in ("forward_features", "forward_intermediates") if hasattr(model, n)]
         uses = [lambda m, name=name: getattr(m, name)(x) for name in ("forward", *names)]
-    if type(model).__name__ not in ONE_SIZE:
+    if type(model).__name__ not in NO_ODD_SIZES:
         uses.append(lambda m: m(x[..., 1:, 3:]))
     for use in uses:
         expected = use(model)

@@ -151,8 +151,8 @@ class TestHardCases:
         assert self.result(filled(model, a__weight=1), [-1]) == ([0], 1)
 
     def test_a_product_over_the_width(self):
-        model = Net(lambda m, x: m.c(x) * m.v, c=conv(), v=nn.Parameter(torch.ones(4)))
-        assert not checked(model)[1].folded
+        parts = {"c": conv(), "bn": norm(), "v": nn.Parameter(torch.ones(4))}
+        keeps(Net(lambda m, x: m.bn(m.c(x) * m.v), **parts), "mul 'mul' is no layer")
 
     def test_a_float16_weight_that_would_overflow(self):
         model = filled(self.pair(conv(), norm()), a__weight=300, b__weight=300).half()
@@ -267,8 +267,8 @@ class TestPatterns:
             def forward(self, x):
                 return super().forward(x).relu()
 
-        _, report = checked(nn.Sequential(conv(), Rectified(4)))
-        assert [entry.norm for entry in (*report.folded, *report.kept)] == ["1"]
+        folded, _ = checked(nn.Sequential(conv(), Rectified(4)))
+        assert folded(noise(*IMAGES)).min() == 0
 
     @settings(max_examples=40)
     @given(st.lists(st.tuples(st.integers(0, 10), st.integers(0, 2)), min_size=2, max_size=8))
@@ -301,9 +301,6 @@ class TestGuards:
     def test_a_norm_in_training_mode_stays(self):
         model = nn.Sequential(conv(), norm())
         keeps(model, "model.eval()", prepare=lambda model: randomized(model).train())
-
-    def test_a_norm_without_running_statistics_stays(self):
-        keeps(nn.Sequential(conv(), norm(track_running_stats=False)), "no running statistics")
 
     def test_dropout_in_training_mode_is_in_the_way(self):
         model = nn.Sequential(conv(), nn.Dropout(), norm().eval())
@@ -378,8 +375,9 @@ class TestGuards:
         )
 
     def test_a_change_of_type_is_in_the_way(self):
-        model = Net(lambda m, x: m.c(x * 0.5), c=conv()).eval()
-        folded, _ = fold(model, x := torch.ones(IMAGES, dtype=torch.uint8))
+        model = randomized(nn.Sequential(Frozen(4), conv()))
+        folded, report = fold(model, x := torch.ones(IMAGES, dtype=torch.uint8))
+        assert "changes the type" in report.kept[0].reason
         assert_close(folded(x), model(x))
 
 

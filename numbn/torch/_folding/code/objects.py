@@ -42,8 +42,10 @@ _STANDARD_LIBRARY = str(Path(inspect.__file__).parent)
 # The name under which the reader records that code adds forward hooks to a module.
 HOOKS = "forward hooks"
 # These reach variables or attributes by names that are only text to the reader.
-_REFLECTION = (eval, exec, locals, operator.attrgetter, operator.methodcaller)
-_REFLECTION += (torch.func.functional_call,)
+_REFLECTION = (
+    *(eval, exec, locals, operator.attrgetter, operator.methodcaller),
+    torch.func.functional_call,
+)
 # The functions of this package sort out a model's options and outputs, and call no module.
 _BOOKKEEPING = "transformers.utils."
 # These compute a number or a text, and call nothing that they are given.
@@ -79,7 +81,7 @@ class Reader(Values):
         raise NotImplementedError
 
     def admit(self, value: Any) -> Any:
-        """Return a node in place of an object whose contents are not fixed."""
+        """Return `value`, or a node if it is a tensor or a container that the code changes."""
         if isinstance(value, torch.Tensor):
             return self.tensor(value)
         if isinstance(value, Bag) or (id(value), None) in self.changed:
@@ -257,7 +259,7 @@ class Reader(Values):
         return self.holding(node, [self.bag(*given, *results)])
 
     def call_given(self, values: Any, only: type) -> list[Any]:
-        """Call whatever can be called among `values`, as the code that gets them may do."""
+        """Read a call of each function or module among `values`: unknown code may call them."""
         callees = [each for each in self.contents(values) if isinstance(each, only)]
         if not callees:
             return []
@@ -444,7 +446,7 @@ class Reader(Values):
         return self.holding(self.use("unread", args, kwargs), [self.bag(args, kwargs)])
 
     def _bind(self, function: Function, args: Args, kwargs: Kwargs) -> Kwargs:
-        """Give each parameter its argument. After a starred one, any may get any."""
+        """Give each parameter its argument. After a `*args` of unknown length, that is a choice."""
         given, kwargs, bound = function.tree.args, dict(kwargs), {}
         count = next((i for i, each in enumerate(args) if isinstance(each, Starred)), len(args))
         placed, loose = (
