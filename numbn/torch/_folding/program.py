@@ -87,6 +87,7 @@ class _ModelReader(Reader):
         self._names = {id(tensor): name for name, tensor in reversed(tensors)}
         self._passed: dict[str, dict[str, bool]] = {}  # the arguments of each norm's first call
         self._objections: dict[str, str] = {}  # the obstacles found in the current method
+        self._switches: dict[Any, Any] = {}  # the settings that it sets, in the form of `changed`
         self._method, self._is_lost = "", False
         self._called: set[int] = set()  # the ids of the modules that some method calls
         self._recorded = _recorded_by_transformers(model)
@@ -113,7 +114,7 @@ class _ModelReader(Reader):
         Of such a method only the switches count: the settings that it sets, and the hooks it adds.
         """
         start, changed = self.use("start"), dict(self.changed)
-        self._method, self._objections, self._is_lost = name, {}, False
+        self._method, self._objections, self._switches, self._is_lost = name, {}, {}, False
         self.calls_left = _CALLS_PER_MODULE * (len(self._paths) + 50)
         result = self.call(method, [ARGUMENTS], {})
         self.call_given([result], only=Function)  # the caller may call a function that it gets
@@ -125,14 +126,16 @@ class _ModelReader(Reader):
             self.program.methods |= dict.fromkeys(nodes, name)
             self.program.obstacles = self._objections | self.program.obstacles
         else:
-            switches: dict[Any, Any] = {
-                place: (owner, [])
-                for place, (owner, _) in self.changed.items()
-                if not _is_private(name) and _is_switch(owner, place[1])
-            }
-            self.changed = switches | changed
+            self.changed = changed if _is_private(name) else self._switches | changed
             for node in reversed(nodes):
                 self.graph.erase_node(node)
+
+    def store(self, owner: Any, name: str | None, *values: Any) -> None:
+        super().store(owner, name, *values)
+        for each in self.held(owner):
+            is_table = name is None and type(each) in (dict, list, set) and not self.contents(each)
+            if is_table or _is_switch(each, name):
+                self._switches[id(each), name] = each, []
 
     def admit(self, value: Any) -> Any:
         return super().admit(self._twins.get(id(value), value))

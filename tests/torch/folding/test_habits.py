@@ -170,6 +170,18 @@ class WithProperty(WithSwitch):
     mode = property(fset=lambda self, name: setattr(self, "is_raw", name == "features"))
 
 
+class WithTable(Pair):
+    def __init__(self):
+        super().__init__()
+        self.options = {"raw": False}
+
+    def configure(self, **options):
+        self.options.update(options)
+
+    def forward(self, x):
+        return self.c(x) if self.options["raw"] else super().forward(x)
+
+
 class WithSteps(Pair):
     def embed(self, x):
         return self.c(x)
@@ -217,6 +229,7 @@ def test_every_way_into_the_model_counts(kind):
 def test_a_setting_that_the_model_s_own_setter_changes_may_have_any_value():
     assert not check(WithSwitch, lambda m, x: m.return_features() or m(x)).folded
     assert not check(WithProperty, lambda m, x: setattr(m, "mode", "features") or m(x)).folded
+    assert not check(WithTable, lambda m, x: m.configure(raw=True) or m(x)).folded
 
 
 class WithFlag(Pair):
