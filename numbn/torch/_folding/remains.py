@@ -6,6 +6,7 @@ PyTorch's classes only.
 
 import inspect
 import operator
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
@@ -29,7 +30,7 @@ _RANKS = range(2, 6)
 
 
 class Parts(NamedTuple):
-    """A norm's forward, cut in two."""
+    """A norm's forward, cut in two: the normalization, and a graph of all the rest."""
 
     eps: float
     ranks: Collection[int]  # of the inputs for which the first part is a batch norm
@@ -61,20 +62,22 @@ class Normalization(NamedTuple):
 
 
 def dissect(norm: nn.Module, passed: Mapping[str, bool]) -> Parts:
-    """Cut up `norm`, or say why not.
+    """Separate the normalization from the rest of the forward of `norm`, or raise `FoldError`.
 
     Besides the input, its calls have the arguments in `passed`: False for one that is None.
     """
+    if type(norm).__call__ is not nn.Module.__call__:
+        raise FoldError("its class has a __call__ of its own")
     if function_of(norm):
         return Parts(cast(float, norm.eps), _RANKS, _stock_rest(norm, passed))
 
-    stand_in = copied(norm).eval()
-    graph = _trace(stand_in, passed)
+    copy = copied(norm).eval()
+    graph = _trace(copy, passed)
     arrays = [node for node in graph.find_nodes(op="get_attr") if node.target in STATE]
     found = Normalization.among(graph.nodes, arrays)
-    if not _is_plain(found, stand_in) or not (ranks := _ranks(found, stand_in, graph)):
+    if not _is_plain(found, copy) or not (ranks := _ranks(found, copy, graph)):
         raise FoldError("its forward does not use its arrays as a batch norm does")
-    eps = _eps(found, stand_in)
+    eps = _eps(found, copy)
     _cut(found, graph)
     return Parts(eps, ranks, graph)
 
@@ -188,6 +191,19 @@ def _module(norm: nn.Module, rest: fx.Graph, contiguous: bool) -> nn.Module:
     return fx.GraphModule(norm, graph, f"Folded{type(norm).__name__}")
 
 
+class _Argument(Proxy):
+    """Stops the trace where a norm's own code tests the class of a value, which a proxy fails."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        caller = sys._getframe(1)  # `isinstance` asks for this attribute, and has no frame
+        package = caller.f_globals.get("__name__", "").partition(".")[0]
+        is_framework = package in ("torch", "numbn", "abc", "copy", "dataclasses", "inspect")
+        if not is_framework or caller.f_code is torch.is_tensor.__code__:
+            raise FoldError("it tests the class of a value")
+        return type(self)
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
@@ -199,7 +215,7 @@ class _Tracer(fx.Tracer):
         return True
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return Proxy(node, self)
+        return _Argument(node, self)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         forward, arguments = type(self.root).forward, dict[str, Any]()
@@ -254,7 +270,7 @@ def _eps(found: Normalization, norm: nn.Module) -> float:
 
 
 def _ranks(found: Normalization, norm: nn.Module, graph: fx.Graph) -> list[int]:
-    """Compare the steps with PyTorch's norm, on values that would show any difference."""
+    """Return the input ranks for which the steps equal PyTorch's norm, on random values."""
     generator = torch.Generator().manual_seed(0)
     arrays: list[Any] = [getattr(norm.to("cpu", torch.float32), name, None) for name in ARRAYS]
     for name, array in zip(ARRAYS, arrays, strict=True):
