@@ -32,7 +32,8 @@ The patterns, reasons and report are those of `numbn.graph`, without partial fol
 The model's source code is read, in every method and along every branch. A fold holds for every
 argument, and for every input that brings each layer the rank and type that the example did. So
 `Linear` then `BatchNorm1d` folds for 2-D inputs only. It holds as long as nobody edits the model:
-an attribute that no computing method assigns, such as `self.use_norm`, is taken as it is now.
+a setting such as `self.use_norm`, or one on a class or in a Python module, is taken as it is now,
+unless the model's methods set it on the model.
 
 The promise is about the model's methods. A fold changes what its layer returns, and so also what a
 submodule that ends in that layer returns if you call it by itself. A norm at the end of a
@@ -47,6 +48,8 @@ A layer that `torch.nn.utils.prune` has pruned folds, and its zeros stay. A norm
 - A reshape between the two would put the channels elsewhere for another size, as `view(-1, 400)`
   would. `flatten(1)` and `view(x.size(0), -1)` do not.
 - Something may change a tensor in place between it and the next layer.
+- A method adds hooks to it or its layer, or finds modules by text, as `eval` and `attrgetter` do.
+- One of their arrays is not in the state dict.
 - It or its layer is called several times, and the calls do not fold alike.
 - One of their tensors is tied or read by something else, or the code asks for the norm's class.
 - Its own `forward` cannot be traced, or its calls differ in the arguments that they leave out.
