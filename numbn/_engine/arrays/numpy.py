@@ -14,7 +14,7 @@ from .. import cpu
 from ..maths import REQUIRED, Operation
 from ..view import Axes, View, ghosts_of
 from ..work import Array
-from .library import FLOAT32, FLOAT64, Library, Spec, dense_strides
+from .library import BOOL, FLOAT32, FLOAT64, Library, Spec, dense_strides
 
 _ALIGNED_FROM = 64 * cpu.PAGE  # bytes
 _IN_ORDER = [tuple(range(rank)) for rank in range(65)]  # NumPy has at most 64 axes
@@ -120,18 +120,21 @@ def _are_separate(arrays: Mapping[str, Any], names: Iterable[str], written: Sequ
 def run_dense(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
     """`calls.run_and_view` by a shorter way for the usual call, or None if this is not one.
 
-    That has a C-contiguous x of float32 or float64, one channel axis, and no mask or `out`. The
-    other arrays are contiguous and of x's type, or float64 if they are statistics.
+    That has a C-contiguous x of float32 or float64, and one channel axis. The other arrays are
+    contiguous and of x's type, or float64 if they are statistics. A mask has a boolean for each
+    position.
     """
     x = named["x"]
-    if type(x) is not ndarray or operation.is_masked or named.get("out") is not None:
+    if type(x) is not ndarray:
         return None
     shape, strides, dtype = form = _form(x)
     rank, size = len(shape), x.size
     if type(axis) is not int:
         axis = 1 if axis is None else axis[0] if len(axis) == 1 else rank
     number = getattr(named[operation.typed_by], "dtype", None)
-    if dtype not in _LARGEST or number not in _LARGEST or not -rank <= axis < rank:
+    if dtype not in _LARGEST or (number is not dtype and number not in _LARGEST):
+        return None
+    if not -rank <= axis < rank:
         return None
     itemsize, channels, axis = dtype.itemsize, shape[axis], axis % rank
     if channels < 2 or not size or not x.flags.c_contiguous:
@@ -152,23 +155,36 @@ def run_dense(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Ar
         ((channels,), (8,), FLOAT64),
         (each, (8 * channels, 8), FLOAT64),
     )
-    arrays = named.copy()
+    arrays, found = named.copy(), {}
     for name, role in operation.argument_roles:
         if (array := arrays[name]) is None:
             if name in REQUIRED:
                 return None
-        elif name != "x" and (type(array) is not ndarray or _form(array) != forms[role]):
+        elif type(array) is not ndarray:
             return None
-    settings = operation.pick_settings(named)
-    if rewritten := operation.updated or operation.updated_later:
+        elif name == "mask":
+            before, after = shape[:axis], shape[axis + 1 :]
+            full = *before, 1, *after
+            if array.dtype is not BOOL or array.shape not in (full, before + after):
+                return None
+            is_kept = "r" in operation.results  # for the gradients, whatever becomes of the user's
+            found[name] = np.array(array, copy=is_kept or None, order="C").reshape(full)
+            arrays[name] = found[name].reshape(outer, inner)
+        elif name != "x" and _form(array) != forms[role]:
+            return None
+    settings, out = operation.pick_settings(named), named["out"] if operation.in_place else None
+    if out is not None or operation.updated or operation.updated_later:
         settings += (_LARGEST[number],) * len(operation.updated)
-        if not _are_separate(named, operation.arguments, rewritten):
+        if out is not None and out is named[operation.in_place]:
+            named = named | {operation.in_place: None}
+        if not _are_separate(named, operation.arguments, operation.written):
             return None
 
-    found, order, is_small = {}, _IN_ORDER[rank], size * itemsize < _ALIGNED_FROM
+    order, is_small = _IN_ORDER[rank], size * itemsize < _ALIGNED_FROM
     for name in operation.outputs:
-        new = empty(shape, dtype) if is_small else NUMPY.empty(shape, order, dtype)
-        found[name] = arrays[name] = new
+        if out is None:
+            out = empty(shape, dtype) if is_small else NUMPY.empty(shape, order, dtype)
+        found[name], arrays[name], out = out, out, None
     for name, is_statistic in operation.new_results:
         found[name] = arrays[name] = empty(each, FLOAT64 if is_statistic else number)
     for name in operation.inputs + operation.outputs if shape != matrix else ():

@@ -32,7 +32,7 @@ def beside(other: Array, values: np.ndarray) -> Array:
 
 
 def is_on_host(array: Array) -> bool:
-    return not adopt(["array"], {"array": array})[0].is_gpu
+    return type(array) is np.ndarray or not adopt(["array"], {"array": array})[0].is_gpu
 
 
 def to_numpy(name: str, array: Array) -> np.ndarray:

@@ -30,4 +30,4 @@ def for_a_group() -> int:
 def for_a_call(threads: int) -> int:
     """The bytes of a call's arrays from which its outputs are better written past the cache."""
     overflow = L3 * 3 // 4
-    return min(overflow, 3 * L2 * threads) if _STREAMS_FAST else overflow
+    return min(overflow, 5 * L2 * threads // 4) if _STREAMS_FAST else overflow

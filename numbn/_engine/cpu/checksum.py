@@ -51,8 +51,4 @@ def _checksum(memory: np.ndarray, machine: Machine) -> int:
 def checksum(address: int, nbytes: int, thread_count: Callable[[], int] = int) -> int:
     """32 bits that depend on every byte of some memory. A change to one word always shows."""
     function = compiled(_checksum, _BYTES, _MACHINE).entry_point
-
-    def run(count: int, launch: int) -> int:
-        return function((address, 1, nbytes), Machine(count, launch))
-
-    return threads.share(run, nbytes // 4, thread_count)
+    return threads.share(function, ((address, 1, nbytes),), nbytes // 4, thread_count)

@@ -8,7 +8,7 @@ fit in registers, so each vector of them is fetched once for the rows that are t
 from typing import Any
 
 from .compiling import njit
-from .memory import fence, load, store, stream, until_aligned, valid
+from .memory import fence, keep_flags, load, store, stream, until_aligned, valid
 from .tables import fetch, get, keep, put, zeros
 from .tiles import MAP_DEPTH, REDUCE_DEPTH, Tile, spacing
 from .vectors import LANES, blend, broadcast, only, plus
@@ -154,11 +154,19 @@ def _gather(columns: Any, sums: Any, tile: Tile) -> None:
 def _spread_mask(
     mask: Any, flags: Any, first_row: int, bottom: int, down: int, repeats: int, tile: Tile
 ) -> None:
-    """Give each column of the rows that are taken together its own byte of the mask."""
-    width = tile.channels * tile.inner
-    for turn, row in enumerate(range(first_row, bottom, down)):
+    """Give each column of the rows that are taken together its own byte of the mask.
+
+    What passes the end of a channel is overwritten by the next one.
+    """
+    channels, inner = tile.channels, tile.inner
+    for turn, top in enumerate(range(first_row, bottom, down)):
         for repeat in range(repeats):
-            for position in range(tile.inner):
-                flag, column = mask[row + repeat, position], repeat * width + position
-                for channel in range(tile.channels):
-                    flags[turn, column + channel * tile.inner] = flag
+            row, start = top + repeat, repeat * channels * inner
+            if inner == 1:
+                flag = mask[row, 0] != 0
+                for column in range(start, start + channels, LANES):
+                    keep_flags(flags, turn, column, flag)
+            else:
+                for column in range(start, start + channels * inner, inner):
+                    for at in range(0, inner, LANES):
+                        keep_flags(flags, turn, column + at, valid(mask, row, at, inner - at))

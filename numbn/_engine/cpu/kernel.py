@@ -62,33 +62,39 @@ def run(steps: Steps, operands: Operands, shape: tuple[int, ...], machine: Machi
     `shape` has those three, then how many ghost batches there are, and the rows of each but the
     last. Without ghosts, the batch is one.
     """
-    threads = machine.threads
-    tiles = cut(shape, _has_gaps(operands.inputs), threads, machine.cached)
-    streams = machine.streams and _can_stream(operands.inputs, operands.outputs)
+    inputs, outputs, threads = operands.inputs, operands.outputs, machine.threads
+    itemsize = inputs.members[0].itemsize
+    cached = machine.group_bytes // (inputs.count * itemsize)
+    tiles = cut(shape, steps.sums, _has_gaps(inputs), threads, cached)
+    nbytes = shape[0] * shape[1] * shape[2] * itemsize * (inputs.count + outputs.count)
+    streams = nbytes >= machine.call_bytes and _can_stream(inputs, outputs)
 
     # Where the threads can take whole groups evenly, each maps what it has just read. Otherwise
     # they share the chunks of a group, and so must meet before and after its solve.
     groups, chunks = tiles.groups, tiles.bands * tiles.pieces
-    by_groups = chunks == 1 or groups % threads == 0 or groups >= 8 * threads
+    by_groups = chunks == 1 or (steps.sums > 0 and (groups % threads == 0 or groups >= 8 * threads))
+
+    # With nothing to sum and no result to write, each thread can solve for itself.
+    at_once = by_groups or not (steps.sums or operands.written.count)
 
     rows = steps.coefficients + chunks * (1 + steps.pivots + steps.sums)
     workspace = Workspace(
-        new_tables(np.float64, threads if by_groups else groups, rows, tiles.channel_room),
+        new_tables(np.float64, threads if at_once else groups, rows, tiles.channel_room),
         new_tables(np.float64, threads, 2 * steps.coefficients + steps.sums, tiles.column_room),
         new_tables(np.uint8, threads, REDUCE_DEPTH, tiles.column_room),
     )
-    to_do = (REDUCE if steps.sums else 0) | SOLVE | (MAP if operands.outputs.count else 0)
+    to_do = (REDUCE if steps.sums else 0) | SOLVE | (MAP if outputs.count else 0)
     while to_do:
-        now = to_do if by_groups else to_do & -to_do  # all that is left, or the first of it
-        job = now, steps, operands, tiles, by_groups, streams, workspace
-        in_parallel(work, job, machine, threads if by_groups or now != SOLVE else 1)
+        now = to_do if at_once else to_do & -to_do  # all that is left, or the first of it
+        job = now, steps, operands, tiles, by_groups, at_once, streams, workspace
+        in_parallel(work, job, machine, threads if at_once or now != SOLVE else 1)
         to_do -= now
 
 
 @njit
 def work(thread: int, threads: int, job: Any) -> None:
     """Take one thread's share of the tiles through the steps that are due `now`."""
-    now, steps, operands, tiles, by_groups, streams, workspace = job
+    now, steps, operands, tiles, by_groups, at_once, streams, workspace = job
     inputs, outputs, given, written, settings, mask = operands
     own, most = workspace.threads[thread], steps.coefficients
     columns = Columns(own[most:], own[2 * most :], workspace.masks[thread])
@@ -100,7 +106,7 @@ def work(thread: int, threads: int, job: Any) -> None:
     start, stop = units * thread // threads * unit, units * (thread + 1) // threads * unit
     for group in range(start // chunks, (stop + chunks - 1) // chunks if start < stop else 0):
         first_chunk, end_chunk = max(start - group * chunks, 0), min(stop - group * chunks, chunks)
-        coefficients = workspace.groups[thread if by_groups else group]
+        coefficients = workspace.groups[thread if at_once else group]
         partials = coefficients[most:]  # each chunk's count, its pivots if it has any, and its sums
 
         if now & REDUCE:
@@ -142,14 +148,18 @@ def _count_valid(mask: np.ndarray, tile: Tile) -> tuple[int, tuple[int, int]]:
     """How many of a channel's values in the tile count, and the row and position of the first."""
     if not mask.size:
         return (tile.bottom - tile.top) * (tile.right - tile.left), (tile.top, tile.left)
-    count, first_row, position = 0, tile.top, tile.left
-    for row in range(tile.top, tile.bottom):
-        first_row = first_row if count else row
-        for at in range(tile.left, tile.right):
-            count += mask[row, at] != 0
-    while count and not mask[first_row, position]:
-        position += 1
-    return count, (first_row, position)
+    flags = mask.reshape(mask.size)
+    count, first = 0, tile.top * tile.inner + tile.left
+    is_whole = tile.right - tile.left == tile.inner  # then its rows are one run of bytes
+    run = tile.inner * (tile.bottom - tile.top) if is_whole else tile.right - tile.left
+    for row in range(tile.top, tile.top + 1 if is_whole else tile.bottom):
+        start = row * tile.inner + tile.left
+        first = first if count else start
+        for at in range(np.uintp(start), np.uintp(start + run)):  # unsigned, so that it vectorizes
+            count += flags[at] != 0
+    while count and not flags[first]:
+        first += 1
+    return count, divmod(first, tile.inner)
 
 
 @njit

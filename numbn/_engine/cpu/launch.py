@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from ..maths import Names, Operation, picker
-from . import caches, kernel, threads
+from . import kernel, threads
 from .compiling import compiled
 from .passing import STEP, Borrowed, SeveralOf
 from .steps import Variant, names_of, steps_of
@@ -46,14 +46,6 @@ def _prepared(*variant: Any) -> tuple[Any, ...]:
     return compiled_kernel().entry_point, steps, *map(picker, names_of(variant[0]))
 
 
-def machine_for(
-    inputs: int, outputs: int, nbytes: int, itemsize: int, count: int, launch: int
-) -> Machine:
-    """Fit a call to `count` threads and their caches. Each full-size array has `nbytes`."""
-    streams = nbytes * (inputs + outputs) >= caches.for_a_call(count)
-    return Machine(count, launch, caches.for_a_group() // (inputs * itemsize), int(streams))
-
-
 def launch(
     operation: Operation,
     element: np.dtype[Any],
@@ -84,12 +76,7 @@ def launch(
     )
     mask = arrays.get("mask")
     operands = inputs(arrays), outputs(arrays), given(arrays), written(arrays), settings, mask
-    size = outer * channels * inner
-    if size * operation.traffic < 2 * threads.GRAIN:
+    traffic = outer * channels * inner * operation.traffic
+    if traffic < 2 * threads.GRAIN:
         return run(steps, operands, shape, ALONE)
-    sizes = len(operation.inputs), len(operation.outputs), size * element.itemsize, element.itemsize
-
-    def run_on(count: int, launch: int) -> None:
-        run(steps, operands, shape, machine_for(*sizes, count, launch))
-
-    return threads.share(run_on, size * operation.traffic, thread_count)
+    return threads.share(run, (steps, operands, shape), traffic, thread_count)

@@ -14,29 +14,22 @@ from numba.np.arrayobj import populate_array
 from ..maths import Names, Operation
 from ..symbols import Builder, Value
 from . import threads
-from .launch import ALONE, compiled_kernel, machine_for
+from .launch import ALONE, compiled_kernel
 from .steps import Variant, steps_of
 from .threads import GRAIN, Machine
 from .tiles import is_planar
 from .vectors import INT64
 
-
-def _large(traffic: int, inputs: int, outputs: int, nbytes: int, itemsize: int) -> tuple[int, ...]:
-    return tuple(
-        machine_for(inputs, outputs, nbytes, itemsize, *threads.for_compiled_code(traffic))
-    )
-
-
 _WORDS = types.UniTuple(types.intp, len(Machine._fields))
 
 
 @numba.njit
-def _machine(traffic: int, inputs: int, outputs: int, nbytes: int, itemsize: int) -> Machine:
+def _machine(traffic: int) -> Machine:
     """Choose the threads. Only Python knows whether they are safe, and a large call asks it."""
     if traffic < 2 * GRAIN:
         return ALONE
     with numba.objmode(found=_WORDS):
-        found = _large(traffic, inputs, outputs, nbytes, itemsize)
+        found = threads.for_compiled_code(traffic)
     return Machine(*found)
 
 
@@ -45,13 +38,11 @@ def launcher(operation: Operation, element: Any, per_channel: Any, absent: Names
 
     The arrays are tuples of dense arrays of any rank, or of None.
     """
-    counts = len(operation.inputs), len(operation.outputs)
-    traffic, itemsize = operation.traffic, element.itemsize
+    traffic = operation.traffic
 
     def decide(shape: tuple[int, int, int]) -> tuple[bool, Machine]:
-        size = shape[0] * shape[1] * shape[2]
-        machine = _machine(size * traffic, counts[0], counts[1], size * itemsize, itemsize)
-        return is_planar(shape[0], shape[2]), machine
+        outer, channels, inner = shape
+        return is_planar(outer, inner), _machine(outer * channels * inner * traffic)
 
     def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
         kernel = compiled_kernel()

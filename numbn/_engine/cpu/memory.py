@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from ..symbols import FLOAT32, FLOAT64, Builder, Value, call, constant, convert
 from .halves import DECODERS, ENCODERS
 from .passing import Absent, Group
-from .vectors import FLAGS, INT32, INT64, LANES, Vector, lanes_below, lanes_of, tuple_of
+from .vectors import FLAGS, INT32, INT64, LANES, Vector, lanes_below, lanes_of, splat, tuple_of
 
 PAGE = 4096  # bytes. Addresses a multiple of this apart compete for a place in the L1 cache
 CACHE_LINE = 64  # bytes
@@ -186,11 +186,27 @@ def valid(typing: Any, mask: Any, row: Any, column: Any, count: Any) -> Any:
     def emit(builder: Builder, array: Any, row: Value, column: Value, number: Value) -> Value:
         if array is None:
             return constant(lanes_of(ir.IntType(1)), 1)
-        at = array.pointer(row, column, number)
+        lanes = builder.select(builder.icmp_signed("<", number, INT64(LANES)), number, INT64(LANES))
+        at = array.pointer(row, column, lanes)
         (found,) = _whole_or_part(builder, _lanes(count, number), lambda n: [array.read(at, n)])
         return builder.icmp_unsigned("!=", found, found.type(None))
 
     return on_arrays(FLAGS, [mask, types.intp, types.intp, _count_type(count)], emit)
+
+
+@intrinsic
+def keep_flags(typing: Any, table: Any, row: Any, column: Any, flags: Any) -> Any:
+    """Write LANES bytes that `valid` will read: a vector of flags, or one flag for all."""
+
+    def emit(builder: Builder, array: Any, row: Value, column: Value, value: Value) -> None:
+        if array is None:
+            return
+        value = value if flags == FLAGS else splat(builder, value)
+        vector = builder.zext(value, lanes_of(array.stored))
+        at = builder.bitcast(array.pointer(row, column, INT64(LANES)), vector.type.as_pointer())
+        builder.store(vector, at, align=1)
+
+    return on_arrays(types.none, [table, types.intp, types.intp, flags], emit)
 
 
 def _keep_rolled(builder: Builder) -> None:

@@ -1,6 +1,6 @@
 """Loops for planar data, where a vector holds values of one channel.
 
-Both take a group of channels along a few rows, so that short rows still make long runs in memory.
+Both take a group of channels along each row, so that short rows still make long runs in memory.
 """
 
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from .compiling import njit
 from .memory import fence, load, store, stream, until_aligned, valid
 from .tables import get, negative_zeros, put, zeros
-from .tiles import MAP_DEPTH, REDUCE_DEPTH, Tile, spacing
+from .tiles import REDUCE_DEPTH, Tile, spacing
 from .vectors import LANES, across, blend, broadcast, only, plus
 
 
@@ -64,47 +64,38 @@ def apply(
     columns: Any,
     streams: bool,
 ) -> None:
-    """Map a tile of the inputs to the outputs.
+    """Map a tile of the inputs to the outputs, a row at a time.
 
-    Stores of part of a vector are slow. So a vector at the end of a channel goes on into the next
-    one, with coefficients from both, and the stores stay as aligned as the first one was.
+    Stores are slow if they are of part of a vector, or straddle two cache lines. So a row starts
+    with as much as aligns them, and a vector at the end of a channel goes on into the next one,
+    with coefficients from both.
     """
     first, channels, top, bottom, left, right, inner, _, _ = tile
+    is_joinable = not mask.size and right - left == inner >= LANES
     streams = streams and not mask.size and inner >= LANES
-    down = (
-        bottom - top if streams else spacing(bottom - top, MAP_DEPTH)
-    )  # streaming wants one row at a time
-    joined = channels - 1 if not mask.size and right - left == inner >= LANES else 0
 
-    for first_row in range(top, top + down):
+    for row in range(top, bottom):
         channel, at = 0, left
-        unaligned = until_aligned(outputs, first_row, first * inner + left) if streams else 0
+        unaligned = until_aligned(outputs, row, first * inner + left) if inner >= LANES else 0
         while channel < channels:
             own, start = broadcast(get(coefficients, channel)), (first + channel) * inner
             while at + LANES <= right and not unaligned:
-                row = first_row
-                for _ in range(MAP_DEPTH):
-                    found = formula(load(inputs, row, start + at, LANES), own, settings)
-                    if streams:
-                        stream(inputs, outputs, row, start + at, found)
-                        break
+                found = formula(load(inputs, row, start + at, LANES), own, settings)
+                if streams:
+                    stream(inputs, outputs, row, start + at, found)
+                else:
                     store(outputs, row, start + at, LANES, only(found, valid(mask, row, at, LANES)))
-                    row += down
-                    if row >= bottom:
-                        break
                 at += LANES
 
             if at < right:
-                is_joined = channel < joined
+                is_joined = is_joinable and channel < channels - 1
                 both = blend(right - at, own, broadcast(get(coefficients, channel + is_joined)))
-                count, row = unaligned or (LANES if is_joined else right - at), first_row
-                while row < bottom:
-                    found = formula(load(inputs, row, start + at, count), both, settings)
-                    if streams and count == LANES:
-                        stream(inputs, outputs, row, start + at, found)
-                        break
+                count = unaligned or (LANES if is_joined else right - at)
+                found = formula(load(inputs, row, start + at, count), both, settings)
+                if streams and count == LANES:
+                    stream(inputs, outputs, row, start + at, found)
+                else:
                     store(outputs, row, start + at, count, only(found, valid(mask, row, at, count)))
-                    row += down
                 at, unaligned = at + count, 0
             if at >= right:
                 channel, at = channel + 1, left + at - right

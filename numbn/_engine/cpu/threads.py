@@ -21,6 +21,7 @@ from numba.extending import intrinsic
 
 from ..caching import cached
 from ..symbols import Builder, Value
+from . import caches
 from .vectors import INT64
 
 # The elements, read or written, that make it worth waking one more thread.
@@ -35,8 +36,13 @@ class Machine(NamedTuple):
 
     threads: int = 1  # that get a share of the work
     launch: int = 0  # the address of `_launch`
-    cached: int = 1 << 40  # how many elements of each input a thread can read twice at little cost
-    streams: int = 0  # whether the outputs are better written past the cache
+    group_bytes: int = 1 << 40  # that a thread can read twice at little cost
+    call_bytes: int = 1 << 62  # of all the arrays, from which outputs are written past the cache
+
+
+def _machine(threads: int, launch: int) -> tuple[int, ...]:
+    """A `Machine` as a plain tuple, which is quicker to make."""
+    return threads, launch, caches.for_a_group(), caches.for_a_call(threads)
 
 
 def _call(builder: Builder, address: Value, *words: Value) -> Value:
@@ -96,8 +102,15 @@ def in_parallel(typing: Any, function: Any, job: Any, machine: Any, threads: Any
     return types.none(function, job, machine, types.intp), generate
 
 
+def _team() -> int:
+    """Numba's setting. Asking for it from Python takes locks, and ten times as long."""
+    return numba.get_num_threads()
+
+
 class _Pool(NamedTuple):
-    launch: Any  # `_launch`, compiled
+    compiled: Any  # `_launch`, which must be kept alive
+    launch: int  # its address
+    team: Callable[[], int]
     is_workqueue: bool
 
 
@@ -111,49 +124,46 @@ def _start() -> _Pool:
         torch.set_num_threads(torch_threads)
     jit = functools.partial(numba.cfunc, types.int64(*[types.int64] * 3))
     launch = cached(jit, _launch, "", parallel=True, error_model="numpy")
-    return _Pool(launch, numba.threading_layer() == "workqueue")
+    team = numba.njit([()])(_team).overloads[()].entry_point  # which Numba cannot cache
+    is_workqueue = numba.threading_layer() == "workqueue"
+    return _Pool(launch, launch.address, team, is_workqueue)
 
 
-def _threads_for(traffic: int, team: int, pool: _Pool) -> int:
-    return max(min(team, traffic // (_WORKQUEUE_GRAIN if pool.is_workqueue else GRAIN)), 1)
-
-
-def share(run: Callable[[int, int], Any], traffic: int, thread_count: Callable[[], int]) -> Any:
-    """Call `run(threads, launch)`, for work that reads and writes `traffic` elements.
+def share(
+    run: Any, arguments: tuple[Any, ...], traffic: int, thread_count: Callable[[], int]
+) -> Any:
+    """Call `run(*arguments, machine)`, for work that reads and writes `traffic` elements.
 
     `thread_count` gives how many threads there may be, or 0 for Numba's setting.
     """
     most, wanted = numba.config.NUMBA_NUM_THREADS, thread_count()
     if traffic < 2 * GRAIN or wanted == 1 or most == 1 or _forked_from_threads:
-        return run(1, 0)
-    pool, usual = _start(), numba.get_num_threads()
+        return run(*arguments, _machine(1, 0))
+    _, launch, usual_team, is_workqueue = _start()
+    usual = usual_team()
     team = min(wanted, most) or usual  # OpenMP is slow to change its team, which PyTorch shares
-    threads = _threads_for(traffic, team, pool)
-    if threads == 1 or (pool.is_workqueue and not _workqueue_turn.acquire(blocking=False)):
-        return run(1, 0)
+    threads = min(team, traffic // (_WORKQUEUE_GRAIN if is_workqueue else GRAIN))
+    if threads < 2 or (is_workqueue and not _workqueue_turn.acquire(blocking=False)):
+        return run(*arguments, _machine(1, 0))
     try:
         if team != usual:
             numba.set_num_threads(team)
-        return run(threads, pool.launch.address)
+        return run(*arguments, _machine(threads, launch))
     finally:
         if team != usual:
             numba.set_num_threads(usual)
-        if pool.is_workqueue:
+        if is_workqueue:
             _workqueue_turn.release()
 
 
-def for_compiled_code(traffic: int) -> tuple[int, int]:
-    """The threads and the launch for a caller that may itself be inside a `prange`.
+def for_compiled_code(traffic: int) -> tuple[int, ...]:
+    """The machine for a caller that may itself be inside a `prange`.
 
     The workqueue layer would abort the process then, so on that layer it gets one thread.
     """
-    if (
-        numba.config.NUMBA_NUM_THREADS == 1
-        or _forked_from_threads
-        or (pool := _start()).is_workqueue
-    ):
-        return 1, 0
-    return _threads_for(traffic, numba.get_num_threads(), pool), pool.launch.address
+    if numba.config.NUMBA_NUM_THREADS == 1 or _forked_from_threads or _start().is_workqueue:
+        return _machine(1, 0)
+    return _machine(max(min(_start().team(), traffic // GRAIN), 1), _start().launch)
 
 
 def _is_fork_of_openmp_user() -> bool:

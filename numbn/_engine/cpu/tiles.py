@@ -1,6 +1,6 @@
 """Cutting an (outer, channels, inner) array into tiles: a group of channels by a chunk of values.
 
-Each channel is summed chunk by chunk, so the chunks decide its bits, and they come from the shape
+Each channel is summed chunk by chunk, so the chunks decide its bits, and come from the shape
 alone. The groups change no bits, and are fitted to the threads and the caches.
 """
 
@@ -10,14 +10,14 @@ from numba.extending import register_jitable
 
 from .compiling import njit
 
-# The loops take this many rows together, from far apart. The prefetcher follows each as a stream of
+# A loop takes this many rows together, from far apart. The prefetcher follows each as a stream of
 # its own, and several streams get up to twice one's bandwidth from memory. A reduction writes
 # nothing, so it can follow more streams, and then fetches its sums less often.
 MAP_DEPTH, REDUCE_DEPTH = 4, 8
 
 # Sizes, in elements.
 _LINE = 16  # a cache line of float32
-_PLANAR_FROM = 32  # the `inner` from which a channel's own values fill vectors well
+_PLANAR_FROM = 64  # the `inner` from which a channel's own values fill vectors well
 _NARROW = 64  # an interleaved row below this is not worth a loop of its own
 _RUN = 8192  # a tile's row: the prefetcher is slow to pick up a new one, and overshoots its end
 _SHORTEST_RUN = 512  # the least that it may be cut to, so that a group fits in the cache
@@ -69,8 +69,9 @@ def _lowest_bit(number: int) -> int:
 
 
 @njit
-def cut(shape: tuple[int, ...], has_gaps: bool, threads: int, cached: int) -> Tiles:
-    """The tiles for some threads, each of which can keep `cached` elements in its cache."""
+def cut(shape: tuple[int, ...], sums: int, has_gaps: bool, threads: int, cached: int) -> Tiles:
+    """The tiles for an operation that takes some `sums`, on threads that can each keep `cached`
+    elements of an input in their cache."""
     all_rows, channels, inner, ghosts, outer = shape
     if inner == 0:
         all_rows, outer, inner = 0, 0, 1
@@ -78,12 +79,17 @@ def cut(shape: tuple[int, ...], has_gaps: bool, threads: int, cached: int) -> Ti
     planar, row, values = is_planar(outer, inner), channels * inner, outer * inner
     group_size = min(max(_RUN // inner, 1), channels)
 
+    most, chunks = min(values // _VALUES, values * group_size // _CHUNK, _MOST_CHUNKS), 1
     # Two shallow chunks still beat two groups, whose threads would take turns along each row.
-    deep_enough = max(values // _VALUES, min(4 * values // _VALUES, 2))
-    most, chunks = min(deep_enough, values * group_size // _CHUNK, _MOST_CHUNKS), 1
+    if not planar and 4 * outer >= _VALUES and 2 * values * group_size >= _CHUNK:
+        most = max(most, 2)
     while 2 * chunks <= most:  # most thread counts divide a power of two
         chunks *= 2
     bands = min(chunks, max(outer // MAP_DEPTH, 1))
+    is_one_pass = not sums and outer >= 2 * threads
+    if is_one_pass:  # no bits depend on the chunks then, so each thread takes one stretch of memory
+        chunks = bands = threads
+        group_size = min(_RUN, channels) if planar else group_size
     pieces = max(min(chunks // bands, inner // _RUN), 1)
 
     repeats = 1
@@ -94,10 +100,10 @@ def cut(shape: tuple[int, ...], has_gaps: bool, threads: int, cached: int) -> Ti
 
     # With a smaller group, the map finds in the cache what the sums have just read.
     fitting, shortest = cached // max(values, 1), _parts_of(_SHORTEST_RUN, inner)
-    if planar and 2 * fitting + 1 >= shortest:
+    if planar and sums and 2 * fitting + 1 >= shortest:
         group_size = min(max(fitting, shortest), group_size)
     groups = _parts_of(channels, group_size)
-    if repeats == 1 and (planar or bands < threads):
+    if repeats == 1 and ((planar and not is_one_pass) or bands < threads):
         most = channels if planar else max(row // (2 * _NARROW), groups)
         groups = min(_parts_of(groups, threads) * threads, most)
     group_size = _parts_of(channels, groups)
@@ -141,4 +147,4 @@ def spacing(rows: int, depth: int) -> int:
     That is odd where it can be, since streams a power of two apart compete for the cache's sets.
     """
     apart = _parts_of(rows, depth)
-    return apart | 1 if apart > 16 else apart
+    return min(apart | 1, rows) if apart > 16 else apart
