@@ -56,7 +56,8 @@ class NumPy(Library):
         return ndarray(shape, dtype, memory, start, strides)
 
     def copy(self, target: Array, source: Array) -> None:
-        np.copyto(target, source, casting="unsafe")
+        with np.errstate(invalid="ignore"):  # widening a signalling NaN is no fault
+            np.copyto(target, source, casting="unsafe")
 
     def copy_mask(self, target: Array, mask: Array, view: Spec) -> None:
         self.copy(target, mask.reshape(view.shape) if mask.size == target.size else mask)

@@ -74,7 +74,7 @@ def launch(
     run, steps, inputs, outputs, given, written = _prepared(
         operation, element, per_channel, absent, is_planar(rows, inner)
     )
-    mask = arrays.get("mask")
+    mask = arrays["mask"] if operation.is_masked else None
     operands = inputs(arrays), outputs(arrays), given(arrays), written(arrays), settings, mask
     traffic = outer * channels * inner * operation.traffic
     if traffic < 2 * threads.GRAIN:

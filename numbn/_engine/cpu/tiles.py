@@ -54,8 +54,10 @@ class Tile(NamedTuple):
 
 @register_jitable
 def is_planar(outer: int, inner: int) -> bool:
-    """Interleaved loops set up each column, which takes a deep batch to pay for."""
-    return inner >= _PLANAR_FROM or (inner >= 8 and inner >= outer)
+    """Planar loops pay for the end of each channel's row, and more if that is part of a vector.
+    Interleaved loops set up each column, which takes a deep batch to pay for."""
+    is_long = inner >= (_PLANAR_FROM if inner % _LINE else _PLANAR_FROM // 2)
+    return is_long or (inner >= 8 and inner >= outer)
 
 
 @njit
