@@ -10,7 +10,7 @@ from typing import Any
 
 from .._common import float_types
 from . import checks
-from .arrays import BOOL, FLOAT32, FLOAT64, Array, Library, Spec, adopt, run_dense
+from .arrays import BOOL, FLOAT32, FLOAT64, Array, Library, Spec, adopt, run_usual
 from .maths import Operation, Role
 from .view import Axes, View, ghost_view, view_of
 
@@ -30,7 +30,7 @@ def run(
 def run_and_view(
     operation: Operation, named: Named, axes: int | Axes | None, order: Axes | None = None
 ) -> tuple[dict[str, Array], View]:
-    if order is None and (quickly := run_dense(operation, named, axes)):
+    if order is None and (quickly := run_usual(operation, named, axes)):
         return quickly
     library, arrays = adopt(operation.arguments, named, operation.written)
     checks.required(operation, arrays)

@@ -1,6 +1,6 @@
 """What a call hands to the CUDA back end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from .maths import Names, Operation, Precision, Routines, absent_value, precision_for, routines_of
 
 Array = Any  # an array of any library
-Launch = Callable[..., None]  # a `cuda.Launcher`
+Launch = Any  # a `cuda.Launcher`
 
 MOST_SETTINGS = 9  # a launch always gets this many
 

@@ -13,7 +13,7 @@ from .._engine import cpu
 from .._engine.maths import Names, Operation, Role
 from . import checks, layouts
 from .layouts import arranged, copy_back, dense_stride, empty_like, member, njit
-from .tuples import each, picker, zipped
+from .tuples import borrowed, each, picker, zipped
 
 
 @functools.cache
@@ -117,7 +117,8 @@ def _implementation(
         tuple(range(len(n))) for n in (new_outputs, new_statistics, new_parameters)
     )
 
-    def run(values: Any, channel_axis: Any) -> Any:
+    def run(owned: Any, channel_axis: Any) -> Any:
+        values = borrowed(owned)
         (x,) = pick_x(values)
         kept = checks.kept_axes(channel_axis, ndim, rank)
         axes = each(layouts.nth_axis, channel_numbers, (kept,))
@@ -134,13 +135,13 @@ def _implementation(
             dense_stride, channel_numbers, (channel_shape, each(member, axes, (keys,)))
         )
 
-        arrays = (
-            values
-            + pick_out(values)
+        made = (
+            pick_out(owned)
             + each(_new_output, output_numbers, (x, own_strides))
             + each(_new_result, statistic_numbers, (channel_shape, np.float64))
             + each(_new_result, parameter_numbers, (channel_shape, number))
         )
+        arrays = values + borrowed(made)
         dense = (
             each(arranged, pick_full(arrays), (strides, x.dtype))
             + each(arranged, pick_statistics(arrays), (channel_strides, np.float64))
@@ -155,7 +156,7 @@ def _implementation(
         settings = pick_settings(values) + limits
         launch(sizes, inputs(dense), outputs(dense), givens(dense), writtens(dense), settings, mask)
         each(copy_back, zipped(pick_changed(arrays), pick_used(dense)), ())
-        return pick_found((*arrays, mask, axes, sizes[0] * sizes[2]))
+        return pick_found((*owned, *made, mask, axes, sizes[0] * sizes[2]))
 
     return run
 

@@ -63,6 +63,27 @@ def picker(names: Iterable[Any], wanted: Iterable[Any]) -> Any:
 
 
 @intrinsic
+def borrowed(typing: Any, members: Any) -> Any:
+    """The tuple with arrays that do not own their memory. The caller must keep the owners alive.
+
+    Counting references to them is then free. It would take a third of a small call.
+    """
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        found = cgutils.unpack_tuple(builder, values[0])
+        for at, kind in enumerate(members):
+            if isinstance(kind, types.Array):
+                array = context.make_array(kind)(context, builder, found[at])
+                array.meminfo = array.meminfo.type(None)
+                found[at] = array._getvalue()
+            else:
+                context.nrt.incref(builder, kind, found[at])
+        return context.make_tuple(builder, members, found)
+
+    return members(members), generate
+
+
+@intrinsic
 def zipped(typing: Any, left: Any, right: Any) -> Any:
     """A tuple of pairs, from a pair of tuples."""
     pairs = [types.BaseTuple.from_types(pair) for pair in zip(left, right, strict=True)]

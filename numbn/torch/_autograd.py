@@ -191,7 +191,7 @@ class Normalize(_Pass):
 
 @shown_as("Normalize")
 class Direct(torch.autograd.Function):
-    """`Normalize` for the usual call, where only ordinary autograd is at work. It costs less."""
+    """`Normalize` where only ordinary autograd is at work, but `_usual` cannot serve."""
 
     @staticmethod
     def forward(

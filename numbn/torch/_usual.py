@@ -1,4 +1,4 @@
-"""The short way, for the usual call: dense CPU tensors, no residual or mask, ordinary autograd.
+"""The short way, for the usual call: dense tensors, no residual or mask, ordinary autograd.
 
 On a small batch a call is mostly Python. So this looks at each tensor once, and then goes straight
 to the kernel. Whatever it cannot serve takes the long way, through `_autograd` and `_passes`.
@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, empty_like, float64, get_num_threads, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from .._engine import cpu
-from .._engine.arrays.dense_tensors import TYPES, describe, forms_for, new_like
+from .._engine.arrays.dense_tensors import TYPES, describe, forms_for, launch_for, new_like
 from .._engine.arrays.torch import unbundle
-from . import _recompute
+from .._engine.gpu_support import GpuKernelError
+from . import _devices, _recompute
 from ._autograd import bare_apply, leaf_gradients, wanted
 from ._calls import Call, OptionalTensors
 from ._passes import STATS, row_for
 from ._private import is_eager, is_profiling, shown_as
-
-_CPU = torch.device("cpu")
 
 
 def normalize(
@@ -44,19 +42,24 @@ def normalize(
         return None
     if (mean is None) != (var is None) or not (forms := forms_for(x)):
         return None
-    sizes, full_size, per_channel = forms
+    if not x.is_cpu and _devices.leaves_to_pytorch(x, is_worthwhile=False):
+        return None
+    (sizes, full_size, per_channel), device = forms, x.device
     named = {"eps": eps, "decay": 1.0 - momentum, "ddof": 1.0, "slope": activation[1]}
     mean_name, var_name = ("running_mean", "running_var") if training else ("mean", "var")
     others = ("gamma", gamma), ("beta", beta), (mean_name, mean), (var_name, var)
     if not (
-        describe(named, full_size, True, (("x", x),))
-        and describe(named, per_channel, True, others)
+        describe(named, full_size, device, (("x", x),))
+        and describe(named, per_channel, device, others)
         and (sizes[0] * sizes[2] > 1 or not training)
     ):
         return None
-    if is_recorded:
-        return _apply(x, gamma, beta, (activation[0], forms, named))
-    return None if is_profiling() else _forward(x, training, activation[0], forms, named)[0]
+    try:
+        if is_recorded:
+            return _apply(x, gamma, beta, (activation[0], forms, named))
+        return None if is_profiling() else _forward(x, training, activation[0], forms, named)[0]
+    except GpuKernelError:  # the long way can do without the kernel
+        return None
 
 
 def _forward(
@@ -67,10 +70,10 @@ def _forward(
     _, largest, element, number = TYPES[full_size[0]]
     (y, named["y"]), stats, settings = new_like(x, full_size), None, row.pick_settings(named)
     if training:
-        stats = torch.empty(len(STATS), sizes[1], dtype=float64, device=_CPU)
+        stats = torch.empty(len(STATS), sizes[1], dtype=float64, device=x.device)
         named["stats"], settings = (stats.data_ptr(),), (*settings, largest, largest)
         unbundle(row, named, sizes[1])
-    cpu.launch(row, element, number, sizes, named, settings, get_num_threads)
+    launch_for(x)(row, element, number, sizes, named, settings, get_num_threads)
     return y, stats
 
 
@@ -104,19 +107,23 @@ def _backward(
 ) -> OptionalTensors | None:
     """x and gamma are looked at again, since their memory may have moved or gone."""
     (sizes, full_size, per_channel), saved, named = forms, ctx.saved_tensors, of_forward.copy()
-    x, gamma = saved[:2]
+    x, gamma, stats = saved[0], saved[1], saved[-1]
+    device = stats.device
     if not (
-        describe(named, full_size, True, (("x", x), ("gy", gy)))
-        and describe(named, per_channel, True, (("gamma", gamma),))
+        describe(named, full_size, device, (("x", x), ("gy", gy)))
+        and describe(named, per_channel, device, (("gamma", gamma),))
     ):
         return None
     row = row_for("backward", True, activation, False, False)
     (dtype, _, _, _, rest), (_, _, element, number) = per_channel, TYPES[full_size[0]]
     gx, named["gx"] = new_like(x, full_size)
-    ggamma = torch.empty(sizes[1], dtype=dtype, device=_CPU) if gamma is None else empty_like(gamma)
+    ggamma = torch.empty(sizes[1], dtype=dtype, device=device)
     gbeta = empty_like(ggamma)
     named["ggamma"], named["gbeta"] = (ggamma.data_ptr(), *rest), (gbeta.data_ptr(), *rest)
     settings = (named["slope"],) if activation else ()
-    cpu.launch(row, element, number, sizes, named, settings, get_num_threads)
+    try:
+        launch_for(x)(row, element, number, sizes, named, settings, get_num_threads)
+    except GpuKernelError:
+        return None
     _, needs_gamma, needs_beta, _ = ctx.needs_input_grad
     return gx, ggamma if needs_gamma else None, gbeta if needs_beta else None, None

@@ -22,11 +22,10 @@ class _OnTheEmulator(tensors.TorchCuda):
         self.index = 0
 
 
-class _Lending(_OnTheEmulator):
-    def address(self, array):
-        storage = array.untyped_storage()
-        card.lent.append((storage.data_ptr(), storage.nbytes()))
-        return array.data_ptr()
+def _lend(tensor):
+    storage = tensor.untyped_storage()
+    card.lent.append((storage.data_ptr(), storage.nbytes()))
+    return torch._C.TensorBase.data_ptr(tensor)
 
 
 @contextlib.contextmanager
@@ -37,7 +36,9 @@ def tensors_on_the_gpu(is_executed=True):
         patch.setattr(torch.Tensor, "is_cuda", True)
         patch.setattr(torch.cuda, "current_stream", lambda _: current)
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: current.cuda_stream, False)
-        patch.setattr(tensors, "Torch", _Lending if is_executed else _OnTheEmulator)
+        patch.setattr(tensors, "Torch", _OnTheEmulator)
+        if is_executed:
+            patch.setattr(torch.Tensor, "data_ptr", _lend)
         tensors.on_device.cache_clear()
         try:
             yield

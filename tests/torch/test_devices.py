@@ -56,7 +56,8 @@ def test_pytorch_takes_over_from_a_kernel_that_fails(monkeypatch, failing, train
         raise gpu_support.GpuKernelError("it failed its check")
 
     monkeypatch.setattr(_passes, failing, fail)
-    monkeypatch.setattr(_usual, "normalize", lambda *_: None)  # as for a tensor on a GPU
+    if failing == "forward":
+        monkeypatch.setattr(_usual, "_forward", fail)
     x = torch.randn(9, 3, dtype=torch.float64)
     ours, stock = (
         nn.Sequential(nn.BatchNorm1d(3), nn.SiLU()).double().train(training) for _ in range(2)

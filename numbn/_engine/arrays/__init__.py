@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..view import Axes
+from ..maths import Operation
+from ..view import Axes, View
 from ..work import Array
 from .library import BOOL, FLOAT32, FLOAT64, Library, Spec, dense_strides
-from .numpy import NUMPY, run_dense
+from .numpy import NUMPY, run_arrays
 
 __all__ = [
     "BOOL",
@@ -23,9 +25,20 @@ __all__ = [
     "dense_tensors",
     "holding",
     "placement",
-    "run_dense",
+    "run_usual",
     "torch",
 ]
+
+
+def run_usual(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
+    """The short way of x's library, or None if it has none for this call."""
+    if (kind := type(named["x"])) is np.ndarray:
+        return run_arrays(operation, named, axis)
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+        from .dense_tensors import run_tensors
+
+        return run_tensors(operation, named, axis)
+    return None
 
 
 def adopt(

@@ -5,7 +5,7 @@ ones have the type that the kernels compute in.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from torch import Tensor, empty_like, float32, float64, strided
 
 from ..._common import float_types
 from .. import cpu
-from ..maths import Operation
-from ..view import ghosts_of, view_of
+from ..maths import REQUIRED, Operation
+from ..view import View, ghosts_of, view_of
 from .torch import HUGE_FROM, numpy_type, on_device, on_huge_pages, unbundle
 
 # What a tensor must be: its type, shape and bytes, and its memory format if that is not the plain
-# one. Then what the CPU kernel is told of it besides its address, which starts with the itemsize.
+# one. Then what the kernel is told of it besides its address, which starts with the itemsize.
 Form = tuple[torch.dtype, tuple[int, ...], int, torch.memory_format | None, tuple[int, ...]]
 
 PLAIN = Tensor, torch.nn.Parameter  # a subclass may give its memory another meaning
@@ -54,9 +54,9 @@ def forms_for(x: Tensor) -> tuple[tuple[int, ...], Form, Form] | None:
 
 
 def describe(
-    operands: dict[str, Any], form: Form, is_cpu: bool, tensors: Iterable[tuple[str, Any]]
+    operands: dict[str, Any], form: Form, device: torch.device, tensors: Iterable[tuple[str, Any]]
 ) -> bool:
-    """Put the tensors into `operands` as the CPU kernel takes them, if all have this form."""
+    """Put the tensors into `operands` as the kernels take them, if all have this form."""
     dtype, shape, nbytes, layout, rest = form
     try:
         for name, tensor in tensors:
@@ -66,7 +66,7 @@ def describe(
                 type(tensor) in PLAIN
                 and tensor.dtype is dtype
                 and tensor.shape == shape
-                and tensor.is_cpu is is_cpu
+                and tensor.device == device
                 and (
                     tensor.is_contiguous(memory_format=layout) if layout else tensor.is_contiguous()
                 )
@@ -94,16 +94,23 @@ def new_like(x: Tensor, form: Form) -> tuple[Tensor, tuple[int, ...]]:
     return new, (new.data_ptr(),) + rest  # noqa: RUF005
 
 
+def launch_for(x: Tensor) -> Callable[..., None]:
+    """`cpu.launch`, or its like on x's GPU."""
+    return cpu.launch if x.is_cpu else on_device(x.device).launch_described  # type: ignore[attr-defined]
+
+
 def run_dense(operation: Operation, named: Mapping[str, Any]) -> dict[str, Tensor] | None:
     """`calls.run` with the channels on axis 1, or None if some tensor is not of the usual kind.
 
-    The caller has checked that they share a device and do not overlap.
+    The caller has checked that they do not overlap.
     """
     x = named["x"]
     if operation.is_masked or not (found_forms := forms_for(x)):
         return None
     (outer, channels, inner, *ghosts), full_size, per_channel = found_forms
     if operation.per_ghost:
+        if not x.is_cpu:
+            return None
         ghosts = [*ghosts_of(x.shape[0], named["ghost"], outer, inner)]
     _, largest, element, number = TYPES[full_size[0]]
     if (example := named[operation.typed_by]) is not x:
@@ -116,9 +123,9 @@ def run_dense(operation: Operation, named: Mapping[str, Any]) -> dict[str, Tenso
     forms = full_size, per_channel, statistic, with_rows  # by role
 
     operands: dict[str, Any] = {}
-    is_cpu, device = x.is_cpu, x.device
+    device = x.device
     for name, role in operation.argument_roles:
-        if not describe(operands, forms[role], is_cpu, ((name, named[name]),)):
+        if not describe(operands, forms[role], device, ((name, named[name]),)):
             return None
 
     found: dict[str, Tensor] = {}
@@ -135,15 +142,29 @@ def run_dense(operation: Operation, named: Mapping[str, Any]) -> dict[str, Tenso
         found[name] = new = torch.empty(shape, dtype=dtype, device=device)
         operands[name] = new.data_ptr(), dtype.itemsize, math.prod(shape)
     settings = operation.pick_settings(named) + (largest,) * len(operation.updated)
-
-    if is_cpu:
-        if operation.is_bundled:
-            unbundle(operation, operands, channels)
-        sizes = outer, channels, inner, *ghosts
-        cpu.launch(operation, element, number, sizes, operands, settings, torch.get_num_threads)
-    else:
-        arrays = {name: named[name] for name in operation.arguments if operands[name]} | found
-        order = (0, *range(2, x.ndim), 1) if full_size[3] else tuple(range(x.ndim))
-        view = view_of(full_size[1], order, (1,))._replace(ghosts=(ghosts[0], ghosts[1]))
-        on_device(device).launch(operation, view, arrays, number, settings)
+    if operation.is_bundled:
+        unbundle(operation, operands, channels)
+    sizes = outer, channels, inner, *ghosts
+    launch_for(x)(operation, element, number, sizes, operands, settings, torch.get_num_threads)
     return found
+
+
+def run_tensors(
+    operation: Operation, named: Mapping[str, Any], axis: Any
+) -> tuple[dict[str, Tensor], View] | None:
+    """`calls.run_and_view` by way of `run_dense`, for tensors that nobody has checked yet."""
+    x, given = named["x"], {name: named[name] for name in operation.arguments}
+    if axis not in (None, 1, (1,)) or operation.per_ghost or not (x.is_cpu or x.is_cuda):
+        return None
+    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+    if not tensors.keys() >= given.keys() & REQUIRED:
+        return None
+    if not tensors.keys().isdisjoint(operation.written) and not (
+        all(type(each) in PLAIN and each.layout is strided for each in tensors.values())
+        and on_device(x.device).are_separate(tensors, operation.written)
+    ):
+        return None
+    if not (found := run_dense(operation, named)):
+        return None
+    order = tuple(range(x.ndim)) if x.is_contiguous() else (0, *range(2, x.ndim), 1)
+    return found, view_of(x.shape, order, (1,))

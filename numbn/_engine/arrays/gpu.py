@@ -17,6 +17,7 @@ Sizes = tuple[int, int, int]
 
 _launchers: dict[Hashable, Launch] = {}
 _MOST_LAUNCHERS = 4096
+_UNSET = (0.0,) * MOST_SETTINGS
 
 
 class Gpu(Library):
@@ -59,10 +60,7 @@ class Gpu(Library):
         (outer, channels, inner), (ghosts, rows) = view.sizes, view.ghosts
         if not channels:
             return
-        values, settings = (
-            (*arrays.values(),),
-            (*settings, *[0.0] * (MOST_SETTINGS - len(settings))),
-        )
+        values, settings = (*arrays.values(),), (settings + _UNSET)[:MOST_SETTINGS]
         if ghosts == 1:
             self._launcher(operation, view.sizes, arrays)(values, settings)
             return
@@ -76,15 +74,37 @@ class Gpu(Library):
             launcher = self._launcher(operation, (own, channels, inner), arrays)
             launcher(values, settings, [ghost * step for step in steps])
 
-    def _launcher(self, operation: Operation, sizes: Sizes, arrays: Mapping[str, Array]) -> Launch:
-        """A launch's grid takes longer to work out than to run, so recent ones are remembered."""
-        key = self, operation, sizes, *arrays, *[array.dtype for array in arrays.values()]
+    def launch_described(
+        self,
+        operation: Operation,
+        element: Any,
+        number: Any,
+        shape: tuple[int, ...],
+        operands: Mapping[str, Any],
+        settings: tuple[float, ...],
+        _: object = None,
+    ) -> None:
+        """`cpu.launch` on this GPU, for operands that each start with an address, and no ghosts."""
+        names = [name for name in operation.operands if operands[name]]
+        key = self, operation, element, number, shape, *names
         if (launcher := _launchers.get(key)) is None:
-            from .. import cuda
+            types = element, number, FLOAT64  # by role
+            own = {name: Operand(0, types[operation.roles[name]]) for name in names}
+            work = Work(operation, shape[0], shape[1], shape[2], own, operation.all_settings)
+            launcher = self._remember(key, work)
+        launcher.queue([operands[name][0] for name in names], (settings + _UNSET)[:MOST_SETTINGS])
 
-            if len(_launchers) >= _MOST_LAUNCHERS:
-                _launchers.clear()
-            launcher = _launchers[key] = cuda.Launcher(self._work(operation, sizes, arrays), self)
+    def _launcher(self, operation: Operation, sizes: Sizes, arrays: Mapping[str, Array]) -> Launch:
+        key = self, operation, sizes, *arrays, *[array.dtype for array in arrays.values()]
+        return _launchers.get(key) or self._remember(key, self._work(operation, sizes, arrays))
+
+    def _remember(self, key: Hashable, work: Work) -> Launch:
+        """A launch's grid takes longer to work out than to run, so recent ones are remembered."""
+        from .. import cuda
+
+        if len(_launchers) >= _MOST_LAUNCHERS:
+            _launchers.clear()
+        launcher = _launchers[key] = cuda.Launcher(work, self)
         return launcher
 
     def _work(self, operation: Operation, sizes: Sizes, arrays: Mapping[str, Array]) -> Work:
@@ -96,7 +116,7 @@ class Gpu(Library):
                         operands[own] = Operand(slot, FLOAT64, 8 * row * sizes[1])
             elif name != "out":
                 operands[name] = Operand(slot, self.spec(array).dtype)
-        return Work(operation, *sizes, operands, (*operation.settings, *operation.limits))
+        return Work(operation, *sizes, operands, operation.all_settings)
 
     def check_alignment(self, name: str, array: Array) -> None:
         """A misaligned access is a fault on a GPU, and one that ruins the whole process."""

@@ -118,7 +118,7 @@ def _are_separate(arrays: Mapping[str, Any], names: Iterable[str], written: Sequ
     return True
 
 
-def run_dense(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
+def run_arrays(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
     """`calls.run_and_view` by a shorter way for the usual call, or None if this is not one.
 
     That has a C-contiguous x of float32 or float64, and one channel axis. The other arrays are
@@ -126,8 +126,6 @@ def run_dense(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Ar
     position.
     """
     x = named["x"]
-    if type(x) is not ndarray:
-        return None
     shape, strides, dtype = form = _form(x)
     rank, size = len(shape), x.size
     if type(axis) is not int:

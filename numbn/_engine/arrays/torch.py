@@ -4,7 +4,7 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -110,6 +110,9 @@ class TorchCuda(Torch, Gpu):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.index = device.index
+
+    def workspace(self, nbytes: int) -> Callable[[], Array]:
+        return functools.partial(torch.empty, nbytes, dtype=torch.uint8, device=self.device)
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.index)  # current_stream builds an object

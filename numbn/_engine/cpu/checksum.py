@@ -15,7 +15,7 @@ _BYTES, _MACHINE = Borrowed(1), numba.typeof(Machine())
 
 
 @njit
-def _stirred(word: int, shift: int, factor: int) -> int:
+def _stirred(word: np.uint32, shift: int, factor: int) -> np.uint32:
     return np.uint32((word ^ word >> np.uint32(shift)) * np.uint32(factor))
 
 

@@ -119,7 +119,7 @@ class _Types:
         return formula, self.matrices(inputs), Group([types.float64] * len(settings))
 
     def _settings(self, stage: Stage) -> Names:
-        return _used(self.operation.settings + self.operation.limits, stage.settings)
+        return _used(self.operation.all_settings, stage.settings)
 
 
 def _used(names: Names, used: Sequence[str]) -> Names:

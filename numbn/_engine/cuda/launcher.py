@@ -55,18 +55,23 @@ class Launcher:
         self, arrays: Sequence[Array | None], settings: Sequence[float], skips: Sequence[int] = ()
     ) -> None:
         """`skips` has, for each array, the bytes from its start to where this work lies."""
-        address, stream = self._place.address, self._place.stream()
+        address = self._place.address
         addresses = [address(arrays[slot]) + offset for slot, offset in self._operands]
         if skips:
             addresses = [
                 at + skips[slot] for at, (slot, _) in zip(addresses, self._operands, strict=True)
             ]
+        self.queue(addresses, settings)
+
+    def queue(self, addresses: list[int], settings: Sequence[float]) -> None:
+        """Launch on the memory at an address for each of the work's operands."""
+        stream = self._place.stream()
         alignment = math.gcd(self._widest, *itertools.compress(addresses, self._is_full_size))
         run, allocate = self._ready.get(alignment) or self._prepare(alignment, stream)
 
         # The library may switch devices as it allocates, so this comes before the context is set.
         workspace = allocate() if allocate else None
-        room = address(workspace) if allocate else 0
+        room = self._place.address(workspace) if allocate else 0
         if self._device.is_current():
             run(stream, addresses, settings, room)
         else:

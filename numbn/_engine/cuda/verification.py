@@ -82,7 +82,7 @@ def _try_work(work: Work, layout: Layout) -> str | None:
     operands = {name: Operand(at, array.dtype) for at, (name, array) in enumerate(arrays.items())}
     x, limits = arrays["x"], [float(float_types.finfo(arrays[n].dtype).max) for n in row.updated]
     outer, channels, inner = x.shape
-    sample = Work(work.operation, outer, channels, inner, operands, (*row.settings, *row.limits))
+    sample = Work(work.operation, outer, channels, inner, operands, row.all_settings)
     schedule = Schedule(sample, layout.lanes * x.itemsize)
     numbers = [*settings.values(), *limits, *[0.0] * MOST_SETTINGS][:MOST_SETTINGS]
     run, workspace = schedule.load(), np.full(schedule.workspace_bytes + 1, 0xFF, np.uint8)

@@ -106,9 +106,14 @@ class Operation:
         return len(self.inputs) * (2 if self.reduction and self.outputs else 1) + len(self.outputs)
 
     @cached_property
-    def limits(self) -> Names:
-        """Further settings, which the call supplies: what each updated array can hold."""
-        return tuple(f"largest_{name}" for name in self.updated)
+    def all_settings(self) -> Names:
+        """The settings, and then those that the call supplies: what each updated array can hold."""
+        return *self.settings, *(f"largest_{name}" for name in self.updated)
+
+    @cached_property
+    def operands(self) -> Names:
+        """All the arrays that the kernels are given, but for the mask."""
+        return *self.inputs, *self.outputs, *self.given, *self.updated, *self.results
 
 
 def picker(names: tuple[Any, ...]) -> Callable[[Any], tuple[Any, ...]]:

@@ -125,7 +125,7 @@ def _merge(reduction: Reduction) -> Routine:
 @functools.cache
 def routines_of(operation: Operation, working: Precision) -> Routines:
     constants = {"working": working, "activation": operation.activation}
-    settings = *operation.settings, *operation.limits
+    settings = operation.all_settings
     inputs, given = operation.inputs, (*operation.given, *operation.updated)
 
     def stage(chain: Sequence[Formula], values: Names, own: Names, gives: Names) -> Stage:

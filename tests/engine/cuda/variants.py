@@ -42,7 +42,7 @@ def work_of(operation, element, shape):
     }
     dtypes |= {"mask": np.dtype(bool)} if operation.is_masked else {}
     operands = {name: Operand(slot, dtype) for slot, (name, dtype) in enumerate(dtypes.items())}
-    return Work(operation, *shape, operands, (*operation.settings, *operation.limits))
+    return Work(operation, *shape, operands, operation.all_settings)
 
 
 def widths(element):
