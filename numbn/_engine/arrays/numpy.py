@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import empty, ndarray
 
+from ..._common import float_types
 from .. import cpu
 from ..maths import REQUIRED, Operation
 from ..view import Axes, View, ghosts_of
@@ -19,6 +20,9 @@ from .library import BOOL, FLOAT32, FLOAT64, Library, Spec, dense_strides
 _ALIGNED_FROM = 64 * cpu.PAGE  # bytes
 _IN_ORDER = [tuple(range(rank)) for rank in range(65)]  # NumPy has at most 64 axes
 _LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in (FLOAT32, FLOAT64)}
+# For each type of x, that of the per-channel arrays.
+_NUMBERS: dict[Any, Any] = dict.fromkeys(map(float_types.named, float_types.NAMES), FLOAT32)
+_NUMBERS[FLOAT64] = FLOAT64
 _form = operator.attrgetter("shape", "strides", "dtype")
 _offsets = itertools.cycle([0, cpu.PAGE // 2])
 
@@ -121,30 +125,25 @@ def _are_separate(arrays: Mapping[str, Any], names: Iterable[str], written: Sequ
 def run_arrays(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
     """`calls.run_and_view` by a shorter way for the usual call, or None if this is not one.
 
-    That has a C-contiguous x of float32 or float64, and one channel axis. The other arrays are
-    contiguous and of x's type, or float64 if they are statistics. A mask has a boolean for each
-    position.
+    That has a C-contiguous x and one channel axis. The other arrays are contiguous, and have the
+    types that the kernels work in. A mask has a boolean for each position.
     """
     x = named["x"]
     shape, strides, dtype = form = _form(x)
     rank, size = len(shape), x.size
     if type(axis) is not int:
         axis = 1 if axis is None else axis[0] if len(axis) == 1 else rank
-    number = getattr(named[operation.typed_by], "dtype", None)
-    if dtype not in _LARGEST or (number is not dtype and number not in _LARGEST):
-        return None
-    if not -rank <= axis < rank:
+    number = _NUMBERS.get(getattr(named[operation.typed_by], "dtype", None))
+    if number is None or not (size and -rank <= axis < rank and x.flags.c_contiguous):
         return None
     itemsize, channels, axis = dtype.itemsize, shape[axis], axis % rank
-    if channels < 2 or not size or not x.flags.c_contiguous:
-        return None
-    inner = strides[axis] // itemsize
+    inner = strides[axis] // itemsize if channels > 1 else size  # as `view_of` has it
     matrix = outer, _ = size // (channels * inner), channels * inner
 
     ghosts = 1, outer
     each: tuple[int, ...] = (channels,)  # the shape of a per-channel result
     if operation.per_ghost:
-        if not axis:
+        if not axis or channels == 1:
             return None
         ghosts = ghosts_of(shape[0], named["ghost"], outer, inner)
         each = ghosts[0], channels
