@@ -70,6 +70,7 @@ class BatchNorm:
 
     The layer has gradients for its last call only. On the CPU it keeps that call's full-size arrays
     themselves, and raises a `RuntimeError` if they have changed by then. On a GPU it keeps copies.
+    Either way that reads them again, so the functions are up to twice as fast as the layer.
     Threads may train one layer together, and no batch is lost. They share its last call, so each
     thread that needs gradients needs the functions.
 

@@ -149,6 +149,10 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     return [hook for group in groups for hook in group.values()]
 
 
+def registered_names(module: nn.Module) -> set[str]:
+    return {*module._modules, *module._parameters, *module._buffers}
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 

@@ -24,6 +24,8 @@ def pickles():
     given = gamma, stats.mean, stats.var
     return {
         "layer": samples.trained_layer(),
+        "family_layer": numbn.BatchNorm(3, renorm=(3, 5), ghost=2, allow_single=True),
+        "ghost_stats": numbn.batch_norm_forward(x, gamma, beta, ghost=2)[1],
         "stats": stats,
         "fused_stats": numbn.batch_norm_forward(x, gamma, beta, **samples.ADDED)[1],
         "moments": numbn.moments(x),

@@ -48,6 +48,8 @@ def models(folded_file):
         "any rank": convert(AnyRank(2)),
         "fused": convert(conv_and_norm().append(nn.SiLU()), fuse=True),
         "own forward": convert(OwnForward(2), fuse=True),
+        "ghosts": numbn.torch.BatchNorm2d(2, ghost=1, allow_single=True),
+        "frozen": numbn.torch.freeze(convert(conv_and_norm().append(nn.SiLU()), fuse=True)),
         "activated": nn.Sequential(
             nn.Conv2d(2, 3, 3), numbn.torch.BatchNorm2d(3, activation="gelu")
         ),

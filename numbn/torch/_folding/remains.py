@@ -20,6 +20,7 @@ from ..._folding.algebra import Array, FoldError
 from ..._folding.algebra.tensors import to_tensor
 from .. import _private
 from .._modules import Norm
+from .._private import CHILDREN
 from .calls import ARITHMETIC, call_of, is_pure, reads_shapes_only
 from .modules import ARRAYS, MARK, copied, function_of, reverted
 from .tracing import Proxy, gist, skip_input_checks
@@ -186,7 +187,7 @@ def _module(norm: nn.Module, rest: fx.Graph, contiguous: bool) -> nn.Module:
     nodes = list(graph.nodes)
     is_chain = all(b.args == (a,) and not b.kwargs for a, b in pairwise(nodes))
     steps = [(node.op, node.target) for node in nodes[1:-1]]
-    if is_chain and steps == [("call_module", name) for name in norm._modules]:
+    if is_chain and steps == [("call_module", name) for name in vars(norm)[CHILDREN]]:
         return nn.Sequential() if steps else nn.Identity()
     return fx.GraphModule(norm, graph, f"Folded{type(norm).__name__}")
 

@@ -50,7 +50,7 @@ _ADVICE = (
 def check_traceable(model: nn.Module) -> None:
     if reason := why_sealed(model):
         raise FoldError(f"the model cannot be traced, as it {reason}")
-    if taken := _RESERVED & {*model._modules, *model._parameters, *model._buffers}:
+    if taken := _RESERVED & _private.registered_names(model):
         raise FoldError(
             f"the model cannot be traced, as torch.fx needs the name {min(taken)!r} for itself: "
             "fold nn.Sequential(model), or rename that attribute"
