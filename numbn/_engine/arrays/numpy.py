@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy import empty, ndarray
 
-from ..._common import float_types
 from .. import cpu
 from ..maths import REQUIRED, Operation
 from ..view import Axes, View, ghosts_of
@@ -20,9 +19,8 @@ from .library import BOOL, FLOAT32, FLOAT64, Library, Spec, dense_strides
 _ALIGNED_FROM = 64 * cpu.PAGE  # bytes
 _IN_ORDER = [tuple(range(rank)) for rank in range(65)]  # NumPy has at most 64 axes
 _LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in (FLOAT32, FLOAT64)}
-# For each type of x, that of the per-channel arrays.
-_NUMBERS: dict[Any, Any] = dict.fromkeys(map(float_types.named, float_types.NAMES), FLOAT32)
-_NUMBERS[FLOAT64] = FLOAT64
+# For each type of x, that of the per-channel arrays. Naming bfloat16 would import its package.
+_NUMBERS: dict[Any, Any] = {np.dtype(np.float16): FLOAT32, FLOAT32: FLOAT32, FLOAT64: FLOAT64}
 _form = operator.attrgetter("shape", "strides", "dtype")
 _offsets = itertools.cycle([0, cpu.PAGE // 2])
 
