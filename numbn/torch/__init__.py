@@ -15,7 +15,7 @@ Whatever runs with `torch.nn`'s layer runs with these, and the outputs have its 
   `batch_norm` keep their kernels and their accuracy, as one opaque operator.
 
 To `torch.fx` a layer is a leaf. Eager quantization takes converted norms, and numbn's own layers
-after `revert`. PyTorch 2.13 is tested, and the layers also on 2.11.
+after `revert`. The tests run on PyTorch 2.13.
 
 What folds
 ----------

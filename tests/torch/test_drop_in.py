@@ -332,7 +332,9 @@ def blocks(activation):
 COMPILED = ["compiled autograd", "compiled, eager", "compiled, dynamic", "a compiled penalty"]
 
 
-@pytest.mark.parametrize(("name", "activation"), zip(COMPILED, 2 * ["relu", "silu"], strict=True))
+@pytest.mark.parametrize(
+    ("name", "activation"), [*zip(COMPILED, 2 * ["relu", "silu"], strict=True)]
+)
 def test_numbns_own_layer_under_the_compiler(name, activation):
     found = (USES[name](model, batch()) for model in blocks(activation))
     assert_close(*found, rtol=1e-9, atol=1e-9)
