@@ -121,9 +121,9 @@ def test_moments_merge(rng):
     def merged(x):
         return numbn.moments(x[:4], channel_axis=()).merge(numbn.moments(x[4:], channel_axis=()))
 
-    x = rng.standard_normal((9, 5))
-    found = pickle.loads(pickle.dumps(merged(x)))
-    assert found.count == 45
+    x = rng.normal(3, 1, (9, 5))  # a mean near 0 has no relative accuracy, in NumPy either
+    found, in_python = pickle.loads(pickle.dumps(merged(x))), merged.py_func(x)
+    assert (found.count, found.mean, found.var) == (45, in_python.mean, in_python.var)
     np.testing.assert_allclose([found.mean, found.var], [x.mean(), x.var()], rtol=1e-14)
 
 
