@@ -10,7 +10,7 @@ from typing import Any
 from .compiling import njit
 from .memory import fence, keep_flags, load, store, stream, until_aligned, valid
 from .tables import fetch, get, keep, put, zeros
-from .tiles import MAP_DEPTH, REDUCE_DEPTH, Tile, spacing
+from .tiles import MAP_DEPTH, Tile, reduce_depth, spacing
 from .vectors import LANES, blend, broadcast, only, plus
 
 
@@ -27,21 +27,21 @@ def reduce(
 ) -> None:
     """Add each channel's terms over a tile to its sums."""
     column_centres, totals, flags = columns
-    start = tile.first * tile.inner
+    start, depth = tile.first * tile.inner, reduce_depth(inputs)
     _spread(centres, column_centres, tile)
     for at in range(0, tile.channels * tile.inner * tile.repeats, LANES):
         keep(totals, at, zeros(totals))
 
     for top, bottom, repeats in _long_rows(tile):
         width = tile.channels * tile.inner * repeats
-        down = spacing((bottom - top) // repeats, REDUCE_DEPTH) * repeats
+        down = spacing((bottom - top) // repeats, depth) * repeats
         for first_row in range(top, top + down, repeats):
             if mask.size:
                 _spread_mask(mask, flags, first_row, bottom, down, repeats, tile)
             at = 0
             while at + LANES <= width:
                 own, total, row = fetch(column_centres, at), fetch(totals, at), first_row
-                for turn in range(REDUCE_DEPTH):
+                for turn in range(depth):
                     found = terms(load(inputs, row, start + at, LANES), own, settings)
                     total = plus(total, only(found, valid(flags, turn, at, LANES)))
                     row += down

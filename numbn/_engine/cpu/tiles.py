@@ -4,16 +4,19 @@ Each channel is summed chunk by chunk, so the chunks decide its bits, and come f
 alone. The groups change no bits, and are fitted to the threads and the caches.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numba.extending import register_jitable
+from numba import types
+from numba.extending import intrinsic, register_jitable
 
 from .compiling import njit
+from .vectors import INT64, LANES
 
-# A loop takes this many rows together, from far apart. The prefetcher follows each as a stream of
-# its own, and several streams get up to twice one's bandwidth from memory. A reduction writes
-# nothing, so it can follow more streams, and then fetches its sums less often.
-MAP_DEPTH, REDUCE_DEPTH = 4, 8
+# A loop takes up to this many rows together, from far apart. The prefetcher follows each as a
+# stream of its own, and several streams get up to twice one's bandwidth from memory. A reduction
+# writes nothing, so it can follow more streams, and then fetches its sums less often. A vector of 8
+# lanes is half a cache line, which must stay in L1 for a second turn. Too many streams evict it.
+MAP_DEPTH, REDUCE_DEPTH, _MOST_STREAMS = (3, 4, 9) if LANES == 8 else (4, 8, 48)
 
 # Sizes, in elements.
 _LINE = 16  # a cache line of float32
@@ -140,6 +143,25 @@ def tile_at(tiles: Tiles, group: int, chunk: int) -> Tile:
     left, right = _start(piece, pieces, inner, _LINE), _start(piece + 1, pieces, inner, _LINE)
     count, skip = min(group_size, channels - first), ghost * channels
     return Tile(first, count, start + top, start + bottom, left, right, inner, repeats, skip)
+
+
+@intrinsic
+def reduce_depth(typing: Any, inputs: Any) -> Any:
+    """How many rows of these inputs a reduction takes together. A constant, so its loop unrolls."""
+    depth = min(_MOST_STREAMS // len(inputs.members), REDUCE_DEPTH)
+    return types.intp(inputs), lambda *_: INT64(depth)
+
+
+@njit
+def splits_rows(tile: Tile) -> bool:
+    """Does a planar loop take parts of one row together, in place of several rows?"""
+    return tile.bottom - tile.top == 1 or tile.right - tile.left >= _RUN
+
+
+@njit
+def part_of(length: int, parts: int) -> int:
+    """The length of each such part: an odd number of cache lines, for the reason in `spacing`."""
+    return max((length // (parts * _LINE) - 1) | 1, 0) * _LINE
 
 
 @njit
