@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import os
 import shutil
@@ -96,6 +97,7 @@ def watching(event, function):
 @contextlib.contextmanager
 def calls():
     """A list of the names of the driver's functions that are called meanwhile."""
+    gc.collect()  # compiling leaves cycles, which keep a first call's arrays from their pool
     names = []
     with watching("call", lambda name: names.append(name.decode())):
         yield names
