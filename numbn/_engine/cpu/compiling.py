@@ -16,6 +16,9 @@ entry = numba.njit(nogil=True, **_LEAN)
 # For the others. They make no arrays, so they need not count references to those they pass on.
 njit = numba.njit(no_cpython_wrapper=True, _nrt=False, **_LEAN)
 
+# For helpers of one line, which Numba would otherwise compile again for each constant argument.
+inlined = numba.njit(inline="always", **_LEAN)
+
 
 @functools.cache
 def compiled(function: Any, *arguments: Any) -> Any:

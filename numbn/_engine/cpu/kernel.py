@@ -122,7 +122,7 @@ def work(thread: int, threads: int, job: Any) -> None:
                     steps.reduce(inputs, mask, settings, tile, centres, sums, columns)
 
         if now & SOLVE:
-            tile, gap = tile_at(tiles, group, 0), 1
+            tile, gap = tile_at(tiles, group, first_chunk), 1
             while gap < chunks and steps.sums:  # the chunks merge pairwise, in a fixed order
                 for chunk in range(0, chunks - gap, 2 * gap):
                     left, right = partials[chunk * fields :], partials[(chunk + gap) * fields :]
@@ -159,7 +159,7 @@ def _count_valid(mask: np.ndarray, tile: Tile) -> tuple[int, tuple[int, int]]:
             count += flags[at] != 0
     while count and not flags[first]:
         first += 1
-    return count, divmod(first, tile.inner)
+    return count, (first // tile.inner, first % tile.inner)
 
 
 @njit

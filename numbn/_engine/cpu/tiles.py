@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from .compiling import njit
+from .compiling import inlined, njit
 from .vectors import INT64, LANES
 
 # A loop takes up to this many rows together, from far apart. The prefetcher follows each as a
@@ -63,12 +63,12 @@ def is_planar(outer: int, inner: int) -> bool:
     return is_long or (inner >= 8 and inner >= outer)
 
 
-@njit
+@inlined
 def _parts_of(total: int, size: int) -> int:
     return (total + size - 1) // size
 
 
-@njit
+@inlined
 def _lowest_bit(number: int) -> int:
     return number & -number
 
@@ -126,7 +126,7 @@ def cut(shape: tuple[int, ...], sums: int, has_gaps: bool, threads: int, cached:
     return Tiles(*members)
 
 
-@njit
+@inlined
 def _start(part: int, parts: int, total: int, step: int) -> int:
     """Where one of several even parts starts, at a multiple of `step`."""
     return total if part == parts else total * part // parts // step * step
@@ -152,13 +152,13 @@ def reduce_depth(typing: Any, inputs: Any) -> Any:
     return types.intp(inputs), lambda *_: INT64(depth)
 
 
-@njit
+@inlined
 def splits_rows(tile: Tile) -> bool:
     """Does a planar loop take parts of one row together, in place of several rows?"""
     return tile.bottom - tile.top == 1 or tile.right - tile.left >= _RUN
 
 
-@njit
+@inlined
 def part_of(length: int, parts: int) -> int:
     """The length of each such part: an odd number of cache lines, for the reason in `spacing`."""
     return max((length // (parts * _LINE) - 1) | 1, 0) * _LINE
