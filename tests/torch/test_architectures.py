@@ -72,8 +72,9 @@ SLOW = {
     "transformers mobilenet_v2": of_transformers("MobileNetV2", depth_multiplier=0.35),
     "transformers regnet": of_transformers("RegNet", groups_width=8, **NARROW),
 }
-# How many norms end a module, and have their activation in the module that calls that one.
-APART = {"torchvision densenet": 1, "torchvision densenet121": 1}
+# How many norms are at no site, though only an activation reads them. DenseNet's last has its
+# activation in another module, and DLA's roots have `if self.shortcut: x += ...` in between.
+APART = {"torchvision densenet": 1, "torchvision densenet121": 1, "timm dla46_c": 6}
 
 
 def logits(model, x):

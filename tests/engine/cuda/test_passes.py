@@ -26,6 +26,7 @@ SAMPLES = {
         "test_hard_cases.py and not (float16 or float64 or scalar or gamma_of_zero or given)",
         "every_activation and gelu",
         "test_family.py and with_an_activation and planar and both",
+        "test_pytorch.py and float32",
     ),
     80: ("test_half_types_are_within and float16 and not bfloat16 and planar", "costs_float64"),
 }

@@ -22,13 +22,13 @@ from numbn._engine.cuda import Launcher  # noqa: E402
 @pytest.fixture
 def operations(monkeypatch):
     """The names of the operations that reach the CUDA back end, however small their input."""
-    names, launch = [], Launcher.__call__
+    names, launch = [], Launcher.queue
 
     def noting(launcher, *arguments):
         launch(launcher, *arguments)
         names.append(launcher._work.operation.name)
 
-    monkeypatch.setattr(Launcher, "__call__", noting)
+    monkeypatch.setattr(Launcher, "queue", noting)
     monkeypatch.setattr(gpu_support, "SMALLEST_WORTHWHILE", 0)
     return names
 
