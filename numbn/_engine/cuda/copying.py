@@ -50,7 +50,7 @@ def source(itemsize: int, rank: int, is_mask: bool = False) -> Source:
                 start += index * origin_strides[axis]
             transfer(target, to, origin, start, itemsize)
 
-    element = BYTES if is_mask else pointer(f"float{8 * itemsize}")
+    element = BYTES if is_mask or itemsize == 1 else pointer(f"float{8 * itemsize}")
     arguments = WORD, *[several(WORD, rank)] * 3, element, element
     return Source(f"rearrange_{itemsize}_{rank}{'_mask' * is_mask}", rearrange, arguments)
 

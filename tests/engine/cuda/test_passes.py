@@ -27,6 +27,7 @@ SAMPLES = {
         "every_activation and gelu",
         "test_family.py and with_an_activation and planar and both",
         "test_pytorch.py and float32",
+        "test_fusion.py and test_the_layer and fixed",
     ),
     80: ("test_half_types_are_within and float16 and not bfloat16 and planar", "costs_float64"),
 }

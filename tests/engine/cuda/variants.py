@@ -105,4 +105,4 @@ _MORE = [
     *cases([row for each in ACTIVATIONS for row in training(each, True, False)], ["bfloat16"]),
 ]
 RARE = [case for case in dict.fromkeys(_MORE) if case not in COMMON]
-COPIES = [*(copying.source(size, 4) for size in (2, 4, 8)), copying.source(8, 4, True)]
+COPIES = [*(copying.source(size, 4) for size in (1, 2, 4, 8)), copying.source(8, 4, True)]
