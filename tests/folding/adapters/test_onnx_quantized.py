@@ -6,6 +6,7 @@ import pytest
 from numbn import graph
 from numbn._folding.adapters import fold_file
 
+from ...torch.architectures import torchvision
 from .onnx_models import (
     Net,
     assert_folds,
@@ -130,7 +131,7 @@ def test_verification_bypasses_the_rounding_of_activations(tmp_path):
 @pytest.mark.huge
 def test_a_quantization_aware_resnet18(tmp_path):
     torch = pytest.importorskip("torch")
-    models = pytest.importorskip("torchvision.models.quantization")
+    models = torchvision().models.quantization
     quantization = torch.ao.quantization
     torch.manual_seed(0)
     model = models.resnet18(num_classes=10)
