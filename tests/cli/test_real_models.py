@@ -165,7 +165,7 @@ def test_a_trained_resnet_18_keeps_its_logits(numbn, flag, keep):
     load = pytest.importorskip("safetensors.torch").load_file
     source = Path(hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     numbn("plan", source, "--eps 1e-5 --trust-names -o plan.json")
-    result = numbn("fold", source, "-o out.safetensors --plan plan.json --json", keep)
+    result = numbn("fold", source, "-o out.safetensors --plan plan.json --json", flag)
     report = json.loads(result.out)
     assert (len(report["folded"]), report["kept"]) == (20, {})
 
