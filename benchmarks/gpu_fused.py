@@ -6,9 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
-
 import numbn
 
 from . import gpu
@@ -44,6 +41,9 @@ def _composed(
     x: Any, gamma: Any, beta: Any, activation: str | None, residual: Any, mask: Any
 ) -> Any:
     """As a user of PyTorch would write it. cuDNN has no mask."""
+    import torch
+    from torch import nn
+
     if mask is None:
         z = nn.functional.batch_norm(x, None, None, gamma, beta, True, 0.0, EPS)
     else:
@@ -57,6 +57,8 @@ def _composed(
 
 
 def measure_fusion(shape: str, name: str, dtype: str, device: str = "cuda") -> Step:
+    import torch
+
     x, gy, other, gamma, beta, *_ = gpu.arguments_for(gpu.SHAPES[shape], dtype, device)
     activation, has_residual, has_mask = FUSIONS[name]
     residual = other if has_residual else None
@@ -81,36 +83,39 @@ def measure_fusion(shape: str, name: str, dtype: str, device: str = "cuda") -> S
     return Step(*gpu.race(*[(call, True) for call in (ours, *rivals)]), error)
 
 
-def _normed(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+def _resnet18() -> Any:
+    import torch
+    from torch import nn
 
+    def normed(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+        convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+        return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
-class _Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.first, self.second = (
-            _normed(inputs, outputs, 3, stride),
-            _normed(outputs, outputs, 3, 1),
-        )
-        self.shortcut = _normed(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+    class Block(nn.Module):
+        def __init__(self, inputs: int, outputs: int) -> None:
+            super().__init__()
+            stride = outputs // inputs
+            self.first, self.second = (
+                normed(inputs, outputs, 3, stride),
+                normed(outputs, outputs, 3, 1),
+            )
+            self.shortcut = normed(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
 
-    def forward(self, x: Any) -> Any:
-        return torch.relu(self.second(torch.relu(self.first(x))) + self.shortcut(x))
+        def forward(self, x: Any) -> Any:
+            return torch.relu(self.second(torch.relu(self.first(x))) + self.shortcut(x))
 
-
-def _resnet18() -> nn.Module:
     widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
-    stem = _normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    stem = normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
-    return nn.Sequential(*stem, *map(_Block, widths[:-1], widths[1:]), *head)
+    return nn.Sequential(*stem, *map(Block, widths[:-1], widths[1:]), *head)
 
 
 def measure_model(
     dtype: str, shape: tuple[int, ...] = (64, 3, 224, 224), device: str = "cuda"
 ) -> Step:
     """ResNet-18 with channels last, under autocast for the 16-bit types. The host's time counts."""
+    import torch
+
     from numbn.torch import convert
 
     torch.manual_seed(0)
@@ -120,7 +125,7 @@ def measure_model(
     with torch.no_grad():
         exact = copy.deepcopy(model).double()(x.double())
 
-    def step(network: nn.Module) -> Any:
+    def step(network: Any) -> Any:
         with torch.autocast(device, kind, enabled=kind.itemsize == 2):
             y = network(x)
         torch.autograd.grad(y.square().mean(), list(network.parameters()))
