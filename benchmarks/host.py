@@ -12,8 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tests import emulated_gpu
-
 from .timing import race
 
 _SHAPE = 8, 64, 8, 8
@@ -21,6 +19,8 @@ _SHAPE = 8, 64, 8, 8
 
 def _counts(call: Callable[[], Any]) -> tuple[int, int]:
     """The calls of Python and C functions, and the launches."""
+    from tests import emulated_gpu
+
     events: list[str] = []
     sys.setprofile(lambda _, event, __: events.append(event))
     call()
@@ -52,6 +52,8 @@ def _steps() -> dict[str, Callable[[], Any]]:
 
 
 def main() -> None:
+    from tests import emulated_gpu  # asv imports this module, and cannot import that one
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, help="the folder that holds numbn")
     if source := parser.parse_args().source:
