@@ -364,7 +364,9 @@ def test_a_subclassed_model_is_sent_to_the_plan_route(keras, suffix, tmp_path):
 
     (model := Mine())(np.zeros((1, 2)))
     model.save(tmp_path / "model.keras")
-    with pytest.raises(FoldError, match=r"subclassed model, 'Mine'.*numbn plan"):
+    with pytest.raises(
+        FoldError, match=r"subclassed model, 'Mine'.*\. Call its save_weights.*numbn plan"
+    ):
         fold_file(tmp_path / "model.keras", None)
 
 

@@ -204,7 +204,7 @@ def parse(text: str | bytes) -> Model:
     if top.family not in _MODELS or (top.config and "layers" not in top.config):
         raise FoldError(
             f"it holds a subclassed model, {entry['class_name']!r}, whose topology is in its "
-            "code. LayerCall its save_weights, and fold that file with `numbn plan`"
+            "code. Call its save_weights, and fold that file with `numbn plan`"
         )
     model = Model(top, "")
     for layer in model:
