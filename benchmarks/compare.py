@@ -1,6 +1,7 @@
 """Print numbn's speed and error beside its peers' and the floor: python -m benchmarks.compare"""
 
 import argparse
+import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -85,6 +86,8 @@ def main() -> None:
         peers = list(filter(is_installed, PEERS))
     if options.chart and not peers:
         parser.error("--chart needs a peer: install PyTorch, JAX or oneDNN")
+    if options.chart and not importlib.util.find_spec("matplotlib"):  # said before the long race
+        parser.error("--chart needs matplotlib: install the bench extra")
 
     names, cells = ["numbn", *peers], []
     print(f"Median microseconds per call, {options.dtype}")

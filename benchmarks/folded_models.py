@@ -39,7 +39,7 @@ def inference(name, batch):
     folded = copy.deepcopy(model.eval())
     report = numbn.torch.fold_in_place(folded, x[:1])
     with torch.inference_mode():
-        times = race({"before": lambda: model(x), "after": lambda: folded(x)}, rounds=5)
+        times = race({"before": lambda: model(x), "after": lambda: folded(x)}, rounds=31)
     return report, times["before"], times["after"]
 
 
