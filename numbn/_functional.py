@@ -4,6 +4,7 @@ In every one, `channel_axis` names the axes that are kept, a gamma of None is 1,
 cotangent of None is 0.
 """
 
+import functools
 import warnings
 from typing import Any, Never
 
@@ -138,7 +139,7 @@ def normalize(
     named: dict[str, Any],
     channel_axis: ChannelAxis,
     activation: Activation,
-    operation: Operation = operations.FORWARD,
+    plain: Operation = operations.FORWARD,
     keep_stats: bool = True,
     unbiased: bool = True,
 ) -> tuple[Array, Any, int]:
@@ -149,11 +150,12 @@ def normalize(
     named["decay"], named["ddof"] = checks.decay(named["decay"]), float(unbiased)
     if named["renorm"] is not None or named["ghost"] is not None:
         added = passes.with_family(added, named)
-    row = fused(operation, added)
-    row = row if keep_stats or added.has_ghosts else operations.without_results(row)
-    found, view = engine.run_and_view(row, named, axes)
+    operation = fused(plain, added)
+    if not (keep_stats or added.has_ghosts):
+        operation = operations.without_results(operation)
+    found, view = engine.run_and_view(operation, named, axes)
     if added.has_ghosts:
-        passes.pool(passes.over_ghosts, operation, added, named, found)
+        passes.pool(passes.over_ghosts, plain, added, named, found)
 
     count = view.count
     if added.has_mask and placement.is_on_host(found["mask"]):  # or counting would have to wait
@@ -183,11 +185,11 @@ def _add_stats(named: dict[str, Any], stats: Stats) -> Fusion:
 
 
 def _second_order(
-    named: dict[str, Any], rows: passes.Passes, added: Fusion, axes: int | Axes | None
+    named: dict[str, Any], mode: passes.Mode, added: Fusion, axes: int | Axes | None
 ) -> dict[str, Array]:
     if named["ggresidual"] is not None and not added.has_residual:
         raise ValueError("ggresidual must be None, since there is no residual")
-    return passes.second_order(lambda row, named: engine.run(row, named, axes), rows, added, named)
+    return passes.second_order(functools.partial(engine.run, axes=axes), mode, added, named)
 
 
 def batch_norm_backward(

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .fold import ScaleShift
 
 
-class _Call(NamedTuple):
+class _LastCall(NamedTuple):
     """What the gradients need of the last call."""
 
     x: Held
@@ -127,7 +127,7 @@ class BatchNorm:
         self.training = True
         self.batches = 0  # how many the running statistics have seen
         self._dtype, self._device = dtype, device
-        self._call: _Call | None = None
+        self._call: _LastCall | None = None
         self._counted: tuple[int, Array] | None = None  # `batches`, and how many each channel took
         self._lock = threading.Lock()
 
@@ -179,7 +179,7 @@ class BatchNorm:
     ) -> None:
         follows_another = self._call is not None and self._call.gy is None
         held = Held("x", x), Held("residual", residual), copies({"gamma": self.gamma}, x)["gamma"]
-        self._call = _Call(*held, stats, fixed, follows_another)
+        self._call = _LastCall(*held, stats, fixed, follows_another)
 
     def _counts(self) -> Array:
         """A channel passes over a batch in which it is not finite, so each has its own count."""
@@ -341,7 +341,7 @@ class BatchNorm:
             "device": self._device,
         }
 
-    def _last_call(self) -> _Call:
+    def _last_call(self) -> _LastCall:
         if self._call is None:
             raise RuntimeError("there is nothing to differentiate: call the layer first")
         return self._call

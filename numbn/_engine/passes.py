@@ -1,4 +1,4 @@
-"""The three passes of a norm as rows of the table, for any way of running a row."""
+"""The passes that take more than one operation. The caller supplies the function that runs one."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,14 +11,16 @@ from .work import Array
 Runner = Callable[[Operation, Named], dict[str, Array]]
 
 
-class Passes(NamedTuple):
+class Mode(NamedTuple):
+    """The operations of a norm by the batch's statistics, or by given ones."""
+
     forward: Operation
     backward: Operation
     second_order: Operation
 
 
-TRAINING = Passes(operations.FORWARD, operations.BACKWARD, operations.SECOND_ORDER)
-FIXED = Passes(operations.FIXED_FORWARD, operations.FIXED_BACKWARD, operations.FIXED_SECOND_ORDER)
+TRAINING = Mode(operations.FORWARD, operations.BACKWARD, operations.SECOND_ORDER)
+FIXED = Mode(operations.FIXED_FORWARD, operations.FIXED_BACKWARD, operations.FIXED_SECOND_ORDER)
 
 
 def with_family(added: Fusion, named: dict[str, Any]) -> Fusion:
@@ -38,24 +40,24 @@ def pool(
     counts, found["ghost"] = found.pop("m"), named["ghost"]
     if named["running_mean"] is None:
         return
-    row, ghosts = family.pooling(plain), {
+    operation, ghosts = family.pooling(plain), {
         **named, "x": found["mean"], "pivot": found["mean"][0],
         "ghost_remainder": found["remainder"], "ghost_var": found["var"], "ghost_m": counts,
     }  # fmt: skip
     if added.has_mask:  # the first ghost may be empty, and then says nothing of the mean
-        ghosts["pivot"] = run(row, ghosts | dict.fromkeys(row.updated))["mean"]
-    run(row, ghosts)
+        ghosts["pivot"] = run(operation, ghosts | dict.fromkeys(operation.updated))["mean"]
+    run(operation, ghosts)
 
 
-def second_order(run: Runner, passes: Passes, added: Fusion, named: Named) -> dict[str, Array]:
+def second_order(run: Runner, mode: Mode, added: Fusion, named: Named) -> dict[str, Array]:
     """Run the second order, and through a curved activation one more backward pass.
 
     Among the results, "q" is the residual's gradient.
     """
-    found = run(fused(passes.second_order, added), named)
+    found = run(fused(mode.second_order, added), named)
     if added.is_curved:
         second = {"gy": found["q"], "out": found["gx2"]}
-        totals = run(fusion.adding(passes.backward, added), {**named, **found, **second})
+        totals = run(fusion.adding(mode.backward, added), {**named, **found, **second})
         found |= {f"{name}2": array for name, array in totals.items()}
     if added.has_ghosts:
         add_up(over_ghosts, found, "ggamma2", "gbeta2")

@@ -8,7 +8,6 @@ import numpy as np
 from .maths import Names, Operation, Precision, Routines, absent_value, precision_for, routines_of
 
 Array = Any  # an array of any library
-Launch = Any  # a `cuda.Launcher`
 
 MOST_SETTINGS = 9  # a launch always gets this many
 

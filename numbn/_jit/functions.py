@@ -167,22 +167,20 @@ def _(given: SimpleNamespace) -> Any:
     return batch_norm_backward
 
 
-def _second_order(
-    rows: passes.Passes, added: Fusion, ggresidual: Any, takes: str, gives: str
-) -> Any:
+def _second_order(mode: passes.Mode, added: Fusion, ggresidual: Any, takes: str, gives: str) -> Any:
     """As `passes.second_order`: one operation, or through a curved activation two."""
     if not (is_none(ggresidual) or added.has_residual):
         raise TypingError("ggresidual must be None, since there is no residual")
-    row = fused(rows.second_order, added)
+    operation = fused(mode.second_order, added)
     if not added.is_curved:
-        return runner(row, takes, gives)
+        return runner(operation, takes, gives)
     # The second one takes q for gy, and adds to what the first has found.
-    first = runner(row, takes, f"q gx2 {gives}")
+    first = runner(operation, takes, f"q gx2 {gives}")
     names = " ".join("first_gy" if name == "gy" else name for name in takes.split())
     summed = " ".join(
         name if name in ("ggy2", "q") else name.removesuffix("2") for name in gives.split()
     )
-    second = runner(fusion.adding(rows.backward, added), f"{names} gy out {gives}", summed)
+    second = runner(fusion.adding(mode.backward, added), f"{names} gy out {gives}", summed)
 
     @njit
     def run(values: Any, channel_axis: Any) -> Any:

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._engine.gpu_support import GpuKernelError
 from . import _composed, _passes, _private, _recompute
 from ._batching import forward_over_batch, over_batch
-from ._calls import LEAVES, PLAIN, SAVED, Call, OptionalTensors
+from ._calls import LEAVES, PLAIN_TENSORS, SAVED, Call, OptionalTensors
 from ._operator import BACKWARD, FORWARD, SECOND_ORDER, run_pass
 from ._private import is_eager, is_legacy_batched, shown_as, unwrap_if_dead
 
@@ -50,6 +50,13 @@ def _sums(left: OptionalTensors, right: OptionalTensors) -> OptionalTensors:
 def _is_legacy_batch(*tensors: Tensor | None) -> bool:
     """`is_grads_batched` has a `vmap` of its own, which autograd functions cannot join."""
     return any(tensor is not None and is_legacy_batched(tensor) for tensor in tensors)
+
+
+def is_last_derivative(gy: Any) -> bool:
+    """Return whether nothing records this backward pass, so that it may go straight to a kernel."""
+    if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled():
+        return False
+    return type(gy) in PLAIN_TENSORS and not is_legacy_batched(gy) and is_eager()
 
 
 def _composed_pass(
@@ -217,13 +224,11 @@ class Direct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gy: Any) -> OptionalTensors:
         call = ctx.call
-        is_last = not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
-        is_direct = is_last and type(gy) in PLAIN and not is_legacy_batched(gy) and is_eager()
-        if is_direct and (call.activation or not call.has_residual):
+        if is_last_derivative(gy) and (call.activation or not call.has_residual):
             try:
                 return wanted(ctx, _passes.backward(call, gy, *ctx.saved_tensors))
-            except GpuKernelError:  # the long way can do without the kernel
-                return wanted(ctx, leaf_gradients(ctx, call, gy))
+            except GpuKernelError:  # the general path can do without the kernel
+                pass
         return wanted(ctx, leaf_gradients(ctx, call, gy))
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.arrays.dense_tensors import PLAIN as PLAIN
+from .._engine.arrays.dense_tensors import PLAIN_TENSORS as PLAIN_TENSORS
 from .._engine.maths import Fusion
 from ._private import suggest_memory_format
 

@@ -27,7 +27,7 @@ _STOCK: dict[type, type] = {
 }
 _CLASS_BEFORE = "_class_before_numbn"  # of a norm that `sync=True` has given another
 _BEFORE_FREEZING = "_numbn_before_freezing"  # the mode last asked for, and the parameters' flags
-OLD_SITES = "_numbn_sites"  # of a norm that the last release fused and pickled
+OLD_SITES = "_numbn_sites"  # of a norm that numbn 0.1 fused and pickled
 # With its own way to copy itself, a module might copy methods that are bound to the original. With
 # its own way to find attributes, it might call other submodules than a site checks.
 _NOT_OVERRIDDEN = "__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__", "__getattr__"
@@ -233,7 +233,9 @@ def _fusable(owner: nn.Module) -> tuple[str, ...]:
         if near & source.names_in(method):
             norms = frozenset(path for path in source.norms_called(method) if norms_at(owner, path))
             for site in source.rewritten(method, norms, True)[1]:
-                kinds = (activations.activation_of(s, owner, is_called=False) for s in site.steps)
+                kinds = (
+                    activations.activation_of(s, owner, is_called=False) for s in site.followers
+                )
                 if any(kind and kind[0] for kind in kinds):
                     found.add(site.norm)
     return tuple(sorted(found))

@@ -15,8 +15,8 @@ from .._engine.gpu_support import GpuKernelError
 from .._engine.maths import Fusion, fused, operations
 from .._engine.view import ghost_count
 from . import _composed, _devices, _functional, _passes, _private
-from ._autograd import bare_apply
-from ._calls import PLAIN, Call, OptionalTensors
+from ._autograd import bare_apply, is_last_derivative, wanted
+from ._calls import Call, OptionalTensors
 from ._functional import Activated, Tensors
 from ._recompute import pack
 
@@ -123,10 +123,7 @@ class _OnKernels(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gy: Tensor) -> OptionalTensors:
         leaves, call, found, gradients = ctx.saved_tensors, ctx.call, ctx.found, None
-        is_last = not (
-            is_dynamo_compiling() or torch.is_grad_enabled() or _private.is_legacy_batched(gy)
-        )
-        if is_last and type(gy) in PLAIN and _private.is_eager():
+        if is_last_derivative(gy):
             named = _passes.named(call, ("x", "gamma", "beta", "residual", "gy"), (*leaves, gy))
             try:
                 own = _passes.run(fused(operations.BACKWARD, ctx.added), found | named)
@@ -145,11 +142,7 @@ class _OnKernels(torch.autograd.Function):
             return (_spelled_out(x, gamma, beta, residual, *options, correct),)
 
         gx, ggamma, gbeta, gresidual = gradients or _composed.pull_back(forward, leaves, (gy,))
-        every = None, None, None, gx, ggamma, gbeta, None, None, gresidual, None
-        return tuple(
-            each if needed else None
-            for each, needed in zip(every, ctx.needs_input_grad, strict=True)
-        )
+        return wanted(ctx, (gx, ggamma, gbeta, None, None, gresidual), first=3)
 
 
 _apply = bare_apply(_OnKernels)

@@ -1,4 +1,4 @@
-"""`batch_norm`, and which way each call of it takes."""
+"""`batch_norm`, and which path each call of it takes."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from .._engine.checks import Activation
 from .._engine.gpu_support import GpuKernelError
 from . import _composed, _devices, _passes, _private, _usual
 from ._autograd import Normalize, apply_direct, apply_frozen
-from ._calls import PLAIN, Call
+from ._calls import PLAIN_TENSORS, Call
 from ._private import has_storage, is_direct, is_profiling
 from ._recompute import pack
 
@@ -69,7 +69,7 @@ def normalize(
     is_known_direct: bool = False,
     batches: Tensor | None = None,
 ) -> Tensor:
-    """Normalize by the shortest way that can serve this call.
+    """Normalize by the fastest path that can serve this call.
 
     Args:
         is_known_direct: Whether the caller has already found `is_direct` to be true.
@@ -90,17 +90,17 @@ def normalize(
 
     has_residual, has_mask = residual is not None, mask is not None
     call = Call(training, eps, 1.0 - momentum, *activation, has_residual, has_mask)
-    way: Any = apply_direct if direct else _transformable
+    apply: Any = apply_direct if direct else _transformable
     if not torch.is_grad_enabled():
-        way = None if direct and not is_profiling() else way
+        apply = None if direct and not is_profiling() else apply
     elif not training:
         if direct and not saves_input(tensors, activation):
-            way = apply_frozen if x.requires_grad or has_residual else None
+            apply = apply_frozen if x.requires_grad or has_residual else None
         elif call.activation:  # its gradient needs these as they are now, and they may move
             beta, mean, var = (t if t is None else t.clone() for t in (beta, mean, var))
             tensors = x, gamma, beta, mean, var, residual, mask
     try:
-        return way(call, *tensors) if way else _passes.forward(call, *tensors)[0]  # type: ignore[return-value]
+        return apply(call, *tensors) if apply else _passes.forward(call, *tensors)[0]  # type: ignore[return-value]
     except GpuKernelError as error:
         _devices.give_up(error)
     return by_pytorch(tensors, training, momentum, eps, activation)
@@ -178,7 +178,7 @@ def _is_exporting() -> bool:
 
 def check_additions(x: Any, residual: Any, mask: Any) -> None:
     """Refuse a residual or a mask of the wrong shape, which PyTorch would broadcast."""
-    if type(x) not in PLAIN or x.is_nested or x.ndim < 2 or torch.jit.is_tracing():
+    if type(x) not in PLAIN_TENSORS or x.is_nested or x.ndim < 2 or torch.jit.is_tracing():
         return
     for name, tensor in (("residual", residual), ("mask", mask)):
         if not (tensor is None or isinstance(tensor, Tensor)):
@@ -199,7 +199,7 @@ def suits(tensors: Tensors, training: bool, momentum: float, eps: float, direct:
     """Return whether the kernels take this call. PyTorch runs any other, or raises its error."""
     x, gamma, beta, mean, var, residual, mask = tensors
     is_dense = has_storage if direct else _is_strided  # a transform's tensors have no storage
-    if type(x) not in PLAIN or x.is_nested or x.ndim < 2 or not is_dense(x):
+    if type(x) not in PLAIN_TENSORS or x.is_nested or x.ndim < 2 or not is_dense(x):
         return False
     if not (
         type(training) is bool and isinstance(momentum, _NUMBERS) and isinstance(eps, _NUMBERS)
@@ -211,14 +211,18 @@ def suits(tensors: Tensors, training: bool, momentum: float, eps: float, direct:
         return False
     for tensor in (mean, var, gamma, beta):
         if tensor is not None:
-            if type(tensor) not in PLAIN or tensor.dtype not in allowed or tensor.shape != shape:
+            if (
+                type(tensor) not in PLAIN_TENSORS
+                or tensor.dtype not in allowed
+                or tensor.shape != shape
+            ):
                 return False
             if tensor.device != device or not is_dense(tensor):
                 return False
             allowed = (tensor.dtype,)
     for tensor in (residual, mask):
         if tensor is not None and (
-            type(tensor) not in PLAIN or tensor.device != device or not is_dense(tensor)
+            type(tensor) not in PLAIN_TENSORS or tensor.device != device or not is_dense(tensor)
         ):
             return False
     if residual is not None and residual.dtype != x.dtype:

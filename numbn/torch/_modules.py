@@ -87,8 +87,7 @@ def _called(norm: Any, input: Any, residual: Any, mask: Any) -> Any:
 
 def _is_leaf(norm: nn.Module, tracer: Any) -> bool:
     """torch.fx takes only the modules of torch.nn for leaves. So others record their own calls."""
-    is_part = isinstance(tracer, fx.Tracer) and tracer.root is not norm
-    return is_part and not hasattr(tracer, "opens_norms")
+    return isinstance(tracer, fx.Tracer) and tracer.root is not norm
 
 
 def run(

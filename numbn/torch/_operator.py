@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._engine.gpu_support import GpuKernelError
 from . import _composed, _devices, _passes, _private, _synchronized
-from ._calls import LEAVES, PLAIN, SAVED, Call, OptionalTensors, memory_format_of
+from ._calls import LEAVES, PLAIN_TENSORS, SAVED, Call, OptionalTensors, memory_format_of
 
 FORWARD, BACKWARD, SECOND_ORDER = "forward", "backward", "second_order"
 _RUNNING = slice(LEAVES.index("mean"), LEAVES.index("var") + 1)
@@ -18,13 +18,15 @@ _RUNNING = slice(LEAVES.index("mean"), LEAVES.index("var") + 1)
 def run_pass(name: str, call: Call, *tensors: Tensor | None) -> OptionalTensors:
     if call.group is not None:
         return getattr(_synchronized, name)(call, *tensors)
-    is_plain = all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
+    is_plain = all(tensor is None or type(tensor) in PLAIN_TENSORS for tensor in tensors)
     if is_plain and not _private.dispatch_mode_count():
         return _on_kernels(name, call, *tensors)
 
     options = call._replace(activation=call.activation or "")[:-1]
     results = iter(_run(name, list(tensors), *options))
-    found = [None if model is None else next(results) for model in _models(name, call, tensors)]
+    found = [
+        None if template is None else next(results) for template in _templates(name, call, tensors)
+    ]
     if name == FORWARD and call.training:
         for running, new in zip(tensors[_RUNNING], found[2:], strict=True):
             if running is not None and new is not None:
@@ -44,7 +46,7 @@ def _on_kernels(name: str, call: Call, *tensors: Tensor | None) -> OptionalTenso
     return getattr(_composed, name)(call, mask, gy, *leaves, *tensors[1 + len(SAVED) :])
 
 
-def _models(
+def _templates(
     name: str, call: Call, tensors: OptionalTensors
 ) -> list[tuple[Tensor, torch.dtype] | None]:
     """For each result of a pass, a tensor of its shape, and its type. A forward pass also returns
@@ -97,16 +99,16 @@ def _run(
         tensors = [*tensors[: _RUNNING.start], *running, *tensors[_RUNNING.stop :]]
     found = zip(
         (*_on_kernels(name, call, *tensors), *running),
-        _models(name, call, tuple(tensors)),
+        _templates(name, call, tuple(tensors)),
         strict=True,
     )
-    return [result.to(model[1]) for result, model in found if result is not None and model]
+    return [result.to(template[1]) for result, template in found if result is not None and template]
 
 
 @_run.register_fake
 def _(name: str, tensors: list[Tensor | None], *options: object) -> list[Tensor]:
-    models = filter(None, _models(name, _call_of(*options), tuple(tensors)))
+    templates = filter(None, _templates(name, _call_of(*options), tuple(tensors)))
     return [
         torch.empty_like(like, dtype=dtype, memory_format=memory_format_of(like))
-        for like, dtype in models
+        for like, dtype in templates
     ]

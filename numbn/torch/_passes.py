@@ -20,17 +20,17 @@ STATS = "mean", "remainder", "r", "var", "scale", "shift"
 COTANGENTS = tuple(f"gg{leaf}" for leaf in LEAVES)
 _GRADIENTS = tuple(f"g{leaf}" for leaf in LEAVES)
 _SECOND_GRADIENTS = "ggy2", *(f"{name}2" for name in _GRADIENTS[:-1]), "q"
-_REPEAT = operations.REPEAT_FORWARD
 _OF_BACKWARD = "gy", *SAVED
 
 
 @functools.cache
-def _for_tensors(row: Operation, without: tuple[str, ...] = ()) -> Operation:
+def _for_tensors(operation: Operation, without: tuple[str, ...] = ()) -> Operation:
     """Return the operation with its statistics in one tensor, and `without` some outputs."""
-    row = fusion.keeping_z(row) if "r" in row.results else row
-    outputs = tuple(name for name in row.outputs if name not in without)
-    row = replace(row, outputs=outputs, in_place=row.in_place if outputs else None)
-    return replace(row, stats=STATS, is_bundled=True) if row.stats else row
+    operation = fusion.keeping_z(operation) if "r" in operation.results else operation
+    outputs = tuple(name for name in operation.outputs if name not in without)
+    in_place = operation.in_place if outputs else None
+    operation = replace(operation, outputs=outputs, in_place=in_place)
+    return replace(operation, stats=STATS, is_bundled=True) if operation.stats else operation
 
 
 def run(operation: Operation, named: Named) -> dict[str, Tensor]:
@@ -52,7 +52,7 @@ def checksum(tensor: Tensor) -> int:
     return cpu.checksum(tensor.data_ptr(), tensor.nbytes, torch.get_num_threads)
 
 
-def rows_of(call: Call) -> passes.Passes:
+def mode_of(call: Call) -> passes.Mode:
     return passes.TRAINING if call.training else passes.FIXED
 
 
@@ -73,31 +73,32 @@ def forward_arguments(call: Call, *tensors: Tensor | None) -> dict[str, object]:
 
 
 @functools.cache
-def row_for(
+def operation_for(
     name: str, training: bool, activation: str | None, has_residual: bool, has_mask: bool
 ) -> Operation:
     """The operation for one of the passes of a call with these options."""
     call = Call(training, 0.0, 0.0, activation, 0.0, has_residual, has_mask)
-    return _for_tensors(fused(getattr(rows_of(call), name), call.fusion))
+    return _for_tensors(fused(getattr(mode_of(call), name), call.fusion))
 
 
 def forward(call: Call, *tensors: Tensor | None) -> OptionalTensors:
     """y, and in training the statistics."""
-    row = row_for("forward", call.training, call.activation, call.has_residual, call.has_mask)
-    found = run(row, forward_arguments(call, *tensors))
+    options = call.training, call.activation, call.has_residual, call.has_mask
+    found = run(operation_for("forward", *options), forward_arguments(call, *tensors))
     return found["y"], found.get("stats")
 
 
 def repeat(call: Call, *saved: Tensor | None) -> Tensor:
     """y from the statistics, with no side effect."""
-    row = _for_tensors(fused(_REPEAT if call.training else operations.FIXED_FORWARD, call.fusion))
-    return run(row, named(call, SAVED, saved))["y"]
+    plain = operations.REPEAT_FORWARD if call.training else operations.FIXED_FORWARD
+    return run(_for_tensors(fused(plain, call.fusion)), named(call, SAVED, saved))["y"]
 
 
 def backward(call: Call, gy: Tensor | None, *saved: Tensor | None) -> OptionalTensors:
     """The gradient of each leaf."""
-    row = row_for("backward", call.training, call.activation, call.has_residual, call.has_mask)
-    return gradients(run(row, named(call, _OF_BACKWARD, (gy, *saved))))
+    options = call.training, call.activation, call.has_residual, call.has_mask
+    operation = operation_for("backward", *options)
+    return gradients(run(operation, named(call, _OF_BACKWARD, (gy, *saved))))
 
 
 def gradients(found: dict[str, Tensor]) -> OptionalTensors:
@@ -108,13 +109,13 @@ def second_order(call: Call, gy: Tensor | None, *tensors: Tensor | None) -> Opti
     """The gradients of gy and of each leaf, from what was saved and a cotangent for each leaf."""
     arguments, added = named(call, ("gy", *SAVED, *COTANGENTS), (gy, *tensors)), call.fusion
     if gy is None:  # a forward-mode derivative
-        row = _for_tensors(fused(rows_of(call).second_order, added), ("gx2", "q"))
-        return run(row, arguments)["ggy2"], *[None] * len(LEAVES)
+        operation = _for_tensors(fused(mode_of(call).second_order, added), ("gx2", "q"))
+        return run(operation, arguments)["ggy2"], *[None] * len(LEAVES)
 
-    def run_row(row: Operation, named: Named) -> dict[str, Tensor]:
-        return run(_for_tensors(row, () if added.is_curved else ("q",)), named)
+    def run_one(operation: Operation, named: Named) -> dict[str, Tensor]:
+        return run(_for_tensors(operation, () if added.is_curved else ("q",)), named)
 
-    return second_gradients(added, passes.second_order(run_row, rows_of(call), added, arguments))
+    return second_gradients(added, passes.second_order(run_one, mode_of(call), added, arguments))
 
 
 def second_gradients(added: Fusion, found: dict[str, Tensor]) -> OptionalTensors:

@@ -51,7 +51,7 @@ def calls_only_forward(module: nn.Module) -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     """Return whether `module` came from `torch.compile`, or its `compile` method was called."""
-    return "_orig_mod" in vars(module)[CHILDREN] or bool(module._compiled_call_impl)
+    return wraps_compiled(module) or bool(module._compiled_call_impl)
 
 
 def synchronize_by_pytorch(*arguments: Any) -> Tensor:

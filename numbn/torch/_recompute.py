@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _passes
-from ._calls import PLAIN, Call, OptionalTensors
+from ._calls import PLAIN_TENSORS, Call, OptionalTensors
 from ._private import has_storage, version_of
 
 
@@ -101,7 +101,7 @@ class _Packed:
 
 def pack(tensor: Tensor) -> _Packed:
     recipes = context.recipes
-    is_plain = type(tensor) in PLAIN and has_storage(tensor)
+    is_plain = type(tensor) in PLAIN_TENSORS and has_storage(tensor)
     if not (recipes and is_plain) or tensor.is_neg() or tensor.is_nested:
         return _Packed(tensor, None)
     recipe = _recipe_after_relu(tensor, recipes) or recipes.get(tensor.untyped_storage())

@@ -31,8 +31,8 @@ class Row:
 
     def __str__(self) -> str:
         norm = "frozen norm" if self.frozen else "norm"
-        steps = [norm, *["sum"] * self.residual, *[str(self.activation)] * bool(self.activation)]
-        what = " + ".join(steps) if self.converted else "not converted"
+        parts = [norm, *["sum"] * self.residual, *[str(self.activation)] * bool(self.activation)]
+        what = " + ".join(parts) if self.converted else "not converted"
         return f"{self.name!r}: {what}" + f" ({self.reason})" * bool(self.reason)
 
 
@@ -69,7 +69,7 @@ def report(model: nn.Module) -> Rows:
 
 
 def _sites(owner: nn.Module) -> Iterator[tuple[nn.Module, Any, bool]]:
-    """Yield the norm, the steps and `has_residual` of each site in the methods that `owner` has."""
+    """Yield the norm, the followers and `has_residual` of each site in the methods of `owner`."""
     settings = settings_of(owner)
     if not settings.fuse:
         return
@@ -77,12 +77,12 @@ def _sites(owner: nn.Module) -> Iterator[tuple[nn.Module, Any, bool]]:
         modules = list(owner)  # type: ignore[call-overload]
         yield from ((each, modules[at:], False) for at, each in enumerate(modules, 1))
     if _convert.is_library_frozen(owner) and "act" in frozen.names_in(type(owner).forward):
-        yield owner, calls.OWN_STEPS, False
+        yield owner, calls.OWN_FOLLOWERS, False
     for name, _, sites in _convert.sites_in(type(owner), settings):
         for site in sites:
             norms = [owner] if site.norm == source.INSIDE else _convert.norms_at(owner, site.norm)
-            steps = site.steps if is_current(owner, name) else ()
-            yield from zip(norms, itertools.repeat(steps), itertools.repeat(site.has_residual))
+            followers = site.followers if is_current(owner, name) else ()
+            yield from zip(norms, itertools.repeat(followers), itertools.repeat(site.has_residual))
 
 
 def _row(name: str, norm: Any, sites: list[Any], is_compiled: bool) -> Row:
@@ -118,14 +118,16 @@ def _row(name: str, norm: Any, sites: list[Any], is_compiled: bool) -> Row:
     return best
 
 
-def _outcome(norm: nn.Module, owner: nn.Module, steps: Any, has_residual: bool) -> dict[str, Any]:
+def _outcome(
+    norm: nn.Module, owner: nn.Module, followers: Any, has_residual: bool
+) -> dict[str, Any]:
     """Return the fields of a row for one site. The decision is made by what makes it in a call."""
-    activation, count = activations.follow(steps, owner)
+    activation, count = activations.follow(followers, owner)
     is_ready = not _modules.is_sharing(norm) if owner is norm else calls.run_of(norm)
     if count and is_ready and _private.is_direct(pack):
         return {"activation": activation_as_given(*activation), "residual": has_residual}
 
-    kinds = (activations.activation_of(step, owner, is_called=False) for step in steps)
+    kinds = (activations.activation_of(follower, owner, is_called=False) for follower in followers)
     if not next((kind for kind in kinds if not kind or kind[0]), None):
         return {"reason": _NO_SITE}
     if _modules.is_sharing(norm):

@@ -1,7 +1,7 @@
-"""The short way, for the usual call: dense tensors, no residual or mask, ordinary autograd.
+"""The fast path, for the usual call: dense tensors, no residual or mask, ordinary autograd.
 
 On a small batch a call is mostly Python. So this looks at each tensor once, and then goes straight
-to the kernel. Whatever it cannot serve takes the long way, through `_autograd` and `_passes`.
+to the kernel. Whatever it cannot serve takes the general path, through `_autograd` and `_passes`.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from .._engine.gpu_support import GpuKernelError
 from . import _devices, _recompute
 from ._autograd import bare_apply, leaf_gradients, wanted
 from ._calls import Call, OptionalTensors
-from ._passes import STATS, row_for
+from ._passes import STATS, operation_for
 from ._private import is_eager, is_profiling, shown_as
 
 
@@ -58,7 +58,7 @@ def normalize(
         if is_recorded:
             return _apply(x, gamma, beta, (activation[0], forms, named))
         return None if is_profiling() else _forward(x, training, activation[0], forms, named)[0]
-    except GpuKernelError:  # the long way can do without the kernel
+    except GpuKernelError:  # the general path can do without the kernel
         return None
 
 
@@ -66,20 +66,21 @@ def _forward(
     x: Tensor, training: bool, activation: str | None, forms: Any, named: dict[str, Any]
 ) -> tuple[Tensor, Any]:
     """Return y, and in training the statistics."""
-    row, (sizes, full_size, _) = row_for("forward", training, activation, False, False), forms
+    operation = operation_for("forward", training, activation, False, False)
+    sizes, full_size, _ = forms
     _, largest, element, number = TYPES[full_size[0]]
-    (y, named["y"]), stats, settings = new_like(x, full_size), None, row.pick_settings(named)
+    (y, named["y"]), stats, settings = new_like(x, full_size), None, operation.pick_settings(named)
     if training:
         stats = torch.empty(len(STATS), sizes[1], dtype=float64, device=x.device)
         named["stats"], settings = (stats.data_ptr(),), (*settings, largest, largest)
-        unbundle(row, named, sizes[1])
-    launch_for(x)(row, element, number, sizes, named, settings, get_num_threads)
+        unbundle(operation, named, sizes[1])
+    launch_for(x)(operation, element, number, sizes, named, settings, get_num_threads)
     return y, stats
 
 
 @shown_as("Normalize")
 class Usual(torch.autograd.Function):
-    """A training call. It saves what `_autograd.Direct` does, so its gradient has both ways."""
+    """A training call. It saves what `_autograd.Direct` does, for a gradient by either path."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Any, beta: Any, prepared: tuple[Any, ...]) -> Tensor:
@@ -114,7 +115,7 @@ def _backward(
         and describe(named, per_channel, device, (("gamma", gamma),))
     ):
         return None
-    row = row_for("backward", True, activation, False, False)
+    operation = operation_for("backward", True, activation, False, False)
     (dtype, _, _, _, rest), (_, _, element, number) = per_channel, TYPES[full_size[0]]
     gx, named["gx"] = new_like(x, full_size)
     ggamma = torch.empty(sizes[1], dtype=dtype, device=device)
@@ -122,7 +123,7 @@ def _backward(
     named["ggamma"], named["gbeta"] = (ggamma.data_ptr(), *rest), (gbeta.data_ptr(), *rest)
     settings = (named["slope"],) if activation else ()
     try:
-        launch_for(x)(row, element, number, sizes, named, settings, get_num_threads)
+        launch_for(x)(operation, element, number, sizes, named, settings, get_num_threads)
     except GpuKernelError:
         return None
     _, needs_gamma, needs_beta, _ = ctx.needs_input_grad

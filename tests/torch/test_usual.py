@@ -1,4 +1,4 @@
-"""The usual call takes a short way. It must notice all that the long way does."""
+"""The usual call takes a fast path. It must notice all that the general path does."""
 
 import pytest
 import torch

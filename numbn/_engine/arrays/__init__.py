@@ -9,7 +9,7 @@ import numpy as np
 from ..maths import Operation
 from ..view import Axes, View
 from ..work import Array
-from .library import BOOL, FLOAT32, FLOAT64, Library, Spec, dense_strides
+from .library import BOOL, FLOAT32, FLOAT64, Library, Spec
 from .numpy import NUMPY, run_arrays
 
 __all__ = [
@@ -21,7 +21,6 @@ __all__ = [
     "Library",
     "Spec",
     "adopt",
-    "dense_strides",
     "dense_tensors",
     "holding",
     "placement",
@@ -31,7 +30,7 @@ __all__ = [
 
 
 def run_usual(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
-    """The short way of x's library, or None if it has none for this call."""
+    """The fast path of x's library, or None if it has none for this call."""
     if (kind := type(named["x"])) is np.ndarray:
         return run_arrays(operation, named, axis)
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):

@@ -1,4 +1,4 @@
-"""A short way to the kernels for the tensors that a model's layer is usually given.
+"""The fast path to the kernels for the tensors that a model's layer is usually given.
 
 Those are dense in one of PyTorch's memory formats, with the channels on axis 1. The per-channel
 ones have the type that the kernels compute in.
@@ -21,7 +21,7 @@ from .torch import HUGE_FROM, numpy_type, on_device, on_huge_pages, unbundle
 # one. Then what the kernel is told of it besides its address, which starts with the itemsize.
 Form = tuple[torch.dtype, tuple[int, ...], int, torch.memory_format | None, tuple[int, ...]]
 
-PLAIN = Tensor, torch.nn.Parameter  # a subclass may give its memory another meaning
+PLAIN_TENSORS = Tensor, torch.nn.Parameter  # a subclass may give its memory another meaning
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # For each type of x: the type of the per-channel tensors, their largest value, and NumPy's types.
 TYPES = {
@@ -33,7 +33,7 @@ TYPES = {
 
 def forms_for(x: Tensor) -> tuple[tuple[int, ...], Form, Form] | None:
     """The shape that `cpu.launch` takes, and the forms of the full-size and per-channel tensors."""
-    if type(x) not in PLAIN or x.layout is not strided or x.is_nested:
+    if type(x) not in PLAIN_TENSORS or x.layout is not strided or x.is_nested:
         return None
     shape, dtype, size = x.shape, x.dtype, x.numel()
     if not size or len(shape) < 2 or dtype not in TYPES:
@@ -63,7 +63,7 @@ def describe(
             if tensor is None:
                 operands[name] = None
             elif (
-                type(tensor) in PLAIN
+                type(tensor) in PLAIN_TENSORS
                 and tensor.dtype is dtype
                 and tensor.shape == shape
                 and tensor.device == device
@@ -160,7 +160,7 @@ def run_tensors(
     if not tensors.keys() >= given.keys() & REQUIRED:
         return None
     if not tensors.keys().isdisjoint(operation.written) and not (
-        all(type(each) in PLAIN and each.layout is strided for each in tensors.values())
+        all(type(each) in PLAIN_TENSORS and each.layout is strided for each in tensors.values())
         and on_device(x.device).are_separate(tensors, operation.written)
     ):
         return None

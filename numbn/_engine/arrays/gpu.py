@@ -4,18 +4,21 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..maths import Operation
 from ..view import View
-from ..work import MOST_SETTINGS, Array, Launch, Operand, Work
+from ..work import MOST_SETTINGS, Array, Operand, Work
 from .library import FLOAT64, Library, Spec
+
+if TYPE_CHECKING:
+    from ..cuda import Launcher
 
 Sizes = tuple[int, int, int]
 
-_launchers: dict[Hashable, Launch] = {}
+_launchers: dict[Hashable, "Launcher"] = {}
 _MOST_LAUNCHERS = 4096
 _UNSET = (0.0,) * MOST_SETTINGS
 
@@ -94,11 +97,13 @@ class Gpu(Library):
             launcher = self._remember(key, work)
         launcher.queue([operands[name][0] for name in names], (settings + _UNSET)[:MOST_SETTINGS])
 
-    def _launcher(self, operation: Operation, sizes: Sizes, arrays: Mapping[str, Array]) -> Launch:
+    def _launcher(
+        self, operation: Operation, sizes: Sizes, arrays: Mapping[str, Array]
+    ) -> "Launcher":
         key = self, operation, sizes, *arrays, *[array.dtype for array in arrays.values()]
         return _launchers.get(key) or self._remember(key, self._work(operation, sizes, arrays))
 
-    def _remember(self, key: Hashable, work: Work) -> Launch:
+    def _remember(self, key: Hashable, work: Work) -> "Launcher":
         """A launch's grid takes longer to work out than to run, so recent ones are remembered."""
         from .. import cuda
 

@@ -121,7 +121,7 @@ def _are_separate(arrays: Mapping[str, Any], names: Iterable[str], written: Sequ
 
 
 def run_arrays(operation: Operation, named: Any, axis: Any) -> tuple[dict[str, Array], View] | None:
-    """`calls.run_and_view` by a shorter way for the usual call, or None if this is not one.
+    """The fast path of `calls.run_and_view` for the usual call, or None if this is not one.
 
     That has a C-contiguous x and one channel axis. The other arrays are contiguous, and have the
     types that the kernels work in. A mask has a boolean for each position.

@@ -32,9 +32,9 @@ class Place(Protocol):
 
 def widest_pack(work: Work) -> int:
     """The most bytes in one load. A second order or a fused gradient lacks registers for more."""
-    row = work.operation
-    is_fused = row.activation or row.is_masked or "residual" in row.inputs
-    is_heavy = "ggx" in row.inputs or (is_fused and "gy" in row.inputs)
+    operation = work.operation
+    is_fused = operation.activation or operation.is_masked or "residual" in operation.inputs
+    is_heavy = "ggx" in operation.inputs or (is_fused and "gy" in operation.inputs)
     return tiling.PACK // 2 if is_heavy and work.operands["x"].dtype.itemsize == 2 else tiling.PACK
 
 

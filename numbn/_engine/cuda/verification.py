@@ -60,36 +60,38 @@ def _check(what: str, kernels: Hashable, stream: int, attempt: Callable[[], str 
 
 def _sample(work: Work, layout: Layout) -> dict[str, np.ndarray]:
     """Arguments that take the same kernels as `work`, and several blocks for each channel."""
-    row, rng = work.operation, np.random.default_rng(0)
+    operation, rng = work.operation, np.random.default_rng(0)
     shape = (3, 5, 347 * layout.lanes) if layout.is_planar else (701, 9 * layout.lanes, 1)
     element = work.operands["x"].dtype
-    arrays = {name: rng.normal(name == "x", 1, shape).astype(element) for name in row.inputs}
-    for name in (*row.given, *row.updated):
+    arrays = {name: rng.normal(name == "x", 1, shape).astype(element) for name in operation.inputs}
+    for name in (*operation.given, *operation.updated):
         dtype = work.operands[name].dtype if name in work.operands else np.float64
         arrays[name] = rng.uniform(0.5, 1.5, shape[1]).astype(dtype)
-    if row.is_masked:
+    if operation.is_masked:
         arrays["mask"] = rng.random((shape[0], 1, shape[2])) < 0.75
     return arrays
 
 
 def _try_work(work: Work, layout: Layout) -> str | None:
-    row, arrays = replace(work.operation, is_bundled=False, per_ghost=()), _sample(work, layout)
-    settings = {name: 0.25 + 0.1 * at for at, name in enumerate(row.settings)}
+    operation = replace(work.operation, is_bundled=False, per_ghost=())
+    arrays, made = _sample(work, layout), (*operation.outputs, *operation.results)
+    settings = {name: 0.25 + 0.1 * at for at, name in enumerate(operation.settings)}
     on_cpu = {name: array.copy() for name, array in arrays.items()}
-    expected = on_cpu | _engine.run(row, on_cpu | settings | {"out": None}, 1)
+    expected = on_cpu | _engine.run(operation, on_cpu | settings | {"out": None}, 1)
 
-    arrays |= {name: np.full_like(expected[name], np.nan) for name in (*row.outputs, *row.results)}
+    arrays |= {name: np.full_like(expected[name], np.nan) for name in made}
     operands = {name: Operand(at, array.dtype) for at, (name, array) in enumerate(arrays.items())}
-    x, limits = arrays["x"], [float(float_types.finfo(arrays[n].dtype).max) for n in row.updated]
+    x = arrays["x"]
+    limits = [float(float_types.finfo(arrays[name].dtype).max) for name in operation.updated]
     outer, channels, inner = x.shape
-    sample = Work(work.operation, outer, channels, inner, operands, row.all_settings)
+    sample = Work(work.operation, outer, channels, inner, operands, operation.all_settings)
     schedule = Schedule(sample, layout.lanes * x.itemsize)
     numbers = [*settings.values(), *limits, *[0.0] * MOST_SETTINGS][:MOST_SETTINGS]
     run, workspace = schedule.load(), np.full(schedule.workspace_bytes + 1, 0xFF, np.uint8)
     with driver.borrowed([*arrays.values(), workspace]) as addresses:
         run(0, addresses[:-1], numbers, addresses[-1])
 
-    for name in (*row.outputs, *row.results, *row.updated):
+    for name in (*made, *operation.updated):
         found, wanted = arrays[name].astype(np.float64), expected[name].astype(np.float64)
         rounding = 2 * float(float_types.finfo(arrays[name].dtype).eps)
         with np.errstate(invalid="ignore"):

@@ -56,27 +56,28 @@ def correct_ggamma2(ggamma2: Real, ratio: Real) -> Named:
     return {"ggamma2": ratio * ggamma2}
 
 
-def renormalized(row: Operation) -> Operation:
-    row = replace(row, stats=(*row.stats, *_CORRECTIONS))
-    if "gy" not in row.inputs:
-        at = row.solve.index(sums.statistics) + 1
+def renormalized(plain: Operation) -> Operation:
+    if "gy" not in plain.inputs:
+        at = plain.solve.index(sums.statistics) + 1
         correcting: tuple[Formula, ...] = corrections, correct_beta, correct_gamma
-        solve = *row.solve[:at], *correcting, *row.solve[at:]
-        settings = *row.settings, "r_max", "d_max"
-        return replace(row, solve=solve, settings=settings, results=(*row.results, *_CORRECTIONS))
-    row = replace(row, given=(*row.given, *_CORRECTIONS))
-    if "ggx" not in row.inputs:
-        return replace(row, solve=(correct_gamma, *row.solve, correct_ggamma))
-    return replace(row, solve=(correct_gamma, correct_cotangents, *row.solve, correct_ggamma2))
+        forward = replace(plain, solve=(*plain.solve[:at], *correcting, *plain.solve[at:]))
+        return forward.extended(
+            settings=("r_max", "d_max"), results=_CORRECTIONS, stats=_CORRECTIONS
+        )
+    gradient = plain.extended(given=_CORRECTIONS, stats=_CORRECTIONS)
+    if "ggx" not in plain.inputs:
+        return replace(gradient, solve=(correct_gamma, *plain.solve, correct_ggamma))
+    correcting = correct_gamma, correct_cotangents
+    return replace(gradient, solve=(*correcting, *plain.solve, correct_ggamma2))
 
 
-def in_ghosts(row: Operation) -> Operation:
+def in_ghosts(operation: Operation) -> Operation:
     """The running statistics are only read. `pooling` updates them."""
-    if row.updated:
-        results, stats = (*row.results, "m"), (*row.stats, "m")
-        row = replace(row, given=(*row.given, *row.updated), updated_later=row.updated)
-        row = replace(row, updated=(), results=results, stats=stats)
-    return replace(row, per_ghost=tuple(dict.fromkeys((*row.stats, *row.results))))
+    if running := operation.updated:
+        operation = replace(operation, updated=(), updated_later=running)
+        operation = operation.extended(given=running, results=["m"], stats=["m"])
+    per_ghost = dict.fromkeys((*operation.stats, *operation.results))
+    return replace(operation, per_ghost=tuple(per_ghost))
 
 
 def weigh_ghost(

@@ -12,11 +12,11 @@ The back ends apply the mask themselves: they leave a masked element out of the 
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import family, formulas
 from .activations import ACTIVATIONS, Activation
-from .operations import Formula, Operation
+from .operations import Operation
 from .reals import Real
 from .sums import Named
 
@@ -77,7 +77,7 @@ def gate_ggy2(ggy2: Real, z: Real, slope: Real, activation: Activation) -> Named
 
 
 def fused(plain: Operation, fusion: Fusion) -> Operation:
-    """The row of a plain operation, with these additions."""
+    """The plain operation with these additions."""
     return plain if fusion is PLAIN else _fused(plain, fusion)
 
 
@@ -89,52 +89,45 @@ def _fused(plain: Operation, fusion: Fusion) -> Operation:
         return family.in_ghosts(_fused(plain, fusion._replace(has_ghosts=False)))
     if fusion.is_renormalized:
         return family.renormalized(_fused(plain, fusion._replace(is_renormalized=False)))
-    row = replace(plain, activation=fusion.activation, is_masked=fusion.has_mask)
-    if fusion.activation:
-        row = replace(row, settings=(*row.settings, "slope"))
-    if fusion.has_residual:
-        row = replace(row, inputs=(*row.inputs, "residual"))
+    operation = replace(plain, activation=fusion.activation, is_masked=fusion.has_mask).extended(
+        settings=_if(fusion.activation, "slope"), inputs=_if(fusion.has_residual, "residual")
+    )
     if "gy" in plain.inputs:
-        return _gradient(row, fusion)
+        return _gradient(operation, fusion)
     if fusion.activation and "r" in plain.results:
-        row = keeping_z(row)
+        operation = keeping_z(operation)
     after = *_if(fusion.has_residual, add_residual), *_if(fusion.activation, activate)
-    return replace(row, map=(*row.map, *after))
+    return operation.extended(map=after)
 
 
 @functools.cache
 def keeping_z(forward: Operation) -> Operation:
     """A training pass whose stats are enough to find z again."""
-    more = tuple(name for name in _Z if name not in forward.stats)
-    return replace(forward, results=(*forward.results, *more), stats=(*forward.stats, *more))
+    more = [name for name in _Z if name not in forward.stats]
+    return forward.extended(results=more, stats=more)
 
 
-def _if(condition: object, *formulas: Formula) -> tuple[Formula, ...]:
-    return formulas if condition else ()
+def _if(condition: object, *members: Any) -> tuple[Any, ...]:
+    return members if condition else ()
 
 
-def _gradient(row: Operation, fusion: Fusion) -> Operation:
+def _gradient(operation: Operation, fusion: Fusion) -> Operation:
     if fusion.is_gated_by_y:
-        row = replace(row, map=(z_from_y, gate_gy, *row.map))
+        operation = replace(operation, map=(z_from_y, gate_gy, *operation.map))
     elif fusion.activation:
         before = formulas.map_forward, *_if(fusion.has_residual, add_residual), gate_gy
-        row = replace(row, map=(*before, *row.map))
-        if row.stats:
-            row = replace(row, given=(*row.given, *_Z), stats=(*row.stats, *_Z))
+        operation = replace(operation, map=(*before, *operation.map))
+        if operation.stats:
+            operation = operation.extended(given=_Z, stats=_Z)
         else:
-            row = replace(row, given=(*row.given, "beta"))
-            row = replace(row, solve=(*row.solve, formulas.solve_forward))
-
-    if "ggx" not in row.inputs:
-        outputs = *row.outputs, *["gresidual"] * fusion.has_residual
-        return replace(row, map=(*row.map, to_residual), outputs=outputs)
-    bend: Formula = curve if fusion.is_curved else stay_straight
-    after = *_if(fusion.has_residual, add_ggresidual), bend
-    return replace(
-        row,
-        inputs=(*row.inputs, *["ggresidual"] * fusion.has_residual),
-        outputs=(*row.outputs, *["q"] * (fusion.is_curved or fusion.has_residual)),
-        map=(*row.map, *after, *_if(fusion.activation, gate_ggy2)),
+            operation = operation.extended(given=["beta"], solve=[formulas.solve_forward])
+    if "ggx" not in operation.inputs:
+        return operation.extended(map=[to_residual], outputs=_if(fusion.has_residual, "gresidual"))
+    bend = curve if fusion.is_curved else stay_straight
+    return operation.extended(
+        inputs=_if(fusion.has_residual, "ggresidual"),
+        outputs=_if(fusion.is_curved or fusion.has_residual, "q"),
+        map=(*_if(fusion.has_residual, add_ggresidual), bend, *_if(fusion.activation, gate_ggy2)),
     )
 
 
@@ -155,13 +148,10 @@ def adding(plain: Operation, fusion: Fusion) -> Operation:
     """A backward pass with no activation, which adds its gradients to those of a second order."""
     backward = fused(plain, fusion._replace(activation=None, has_residual=False))
     is_fixed = "gmean" in backward.results
-    return replace(
-        backward,
-        name=f"adding_{backward.name}",
-        inputs=(*backward.inputs, "gx2"),
-        given=(*backward.given, "ggamma2", *("gmean2", "gvar2") * is_fixed),
-        solve=(*backward.solve, add_ggamma2, *_if(is_fixed, add_gmean2_gvar2)),
-        map=(*backward.map, add_gx2),
-        in_place="gx2",
-        per_ghost=(*backward.per_ghost, *["ggamma2"] * fusion.has_ghosts),
+    return replace(backward, name=f"adding_{backward.name}", in_place="gx2").extended(
+        inputs=["gx2"],
+        given=("ggamma2", *_if(is_fixed, "gmean2", "gvar2")),
+        solve=(add_ggamma2, *_if(is_fixed, add_gmean2_gvar2)),
+        map=[add_gx2],
+        per_ghost=_if(fusion.has_ghosts, "ggamma2"),
     )

@@ -1,8 +1,8 @@
-"""The table of operations. A call and both back ends derive all that they need from a row."""
+"""Every operation, as data. A call and both back ends derive all that they need from that."""
 
 import enum
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -60,6 +60,10 @@ class Operation:
     per_ghost: Names = ()  # which given arrays or results have a row for each ghost batch
     updated_later: Names = ()  # given arrays that the same call goes on to rewrite
     typed_by: str = "x"  # the argument whose type the per-channel arrays are expected to have
+
+    def extended(self, **more: Iterable[Any]) -> "Operation":
+        """A copy with `more` members at the end of these fields."""
+        return replace(self, **{name: (*getattr(self, name), *new) for name, new in more.items()})  # type: ignore[arg-type]
 
     @cached_property
     def arguments(self) -> Names:
@@ -196,10 +200,7 @@ SECOND_ORDER = Operation(
     given=(*_FOUND, "gamma", "gggamma", "ggbeta"),
     stats=_FOUND,
     outputs=("gx2", "ggy2"),
-    results=(
-        "ggamma2",
-        "gbeta2",
-    ),
+    results=("ggamma2", "gbeta2"),
     reduction=SECOND_ORDER_SUMS,
     solve=(f.centre, f.against_h, f.u_against_h, f.solve_second_order),
     map=(f.centre_inputs, f.map_gx2, f.map_ggy2),

@@ -21,7 +21,7 @@ def first_half(whole: Operation) -> Operation:
 def second_half(whole: Operation) -> Operation:
     """It only maps, and is given the merged sums."""
     assert whole.reduction
-    row = replace(whole, reduction=None, given=(*whole.given, *sum_names(whole.reduction)))
+    half = replace(whole, reduction=None).extended(given=sum_names(whole.reduction))
     if "ggx" not in whole.inputs:
-        return row
-    return replace(row, given=(*row.given, "skew_g", "skew_gh"), solve=(*row.solve, formulas.skew))
+        return half
+    return half.extended(given=("skew_g", "skew_gh"), solve=[formulas.skew])

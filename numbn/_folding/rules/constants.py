@@ -113,7 +113,7 @@ class Constants:
             raise FoldError("its weight is not a matrix")
         return weight
 
-    def arithmetic(self, node: Node, op: Arithmetic) -> Reading | None:
+    def _arithmetic(self, node: Node, op: Arithmetic) -> Reading | None:
         """Read a node that combines two values, if one of them is constant."""
         first, second = node.reads
         left = first in self
@@ -128,7 +128,7 @@ class Constants:
 
     def arithmetic_or_sum(self, node: Node, op: Arithmetic) -> Reading | None:
         """Read a node that combines two values, also if it adds or subtracts two that vary."""
-        if (reading := self.arithmetic(node, op)) or op not in ("add", "sub"):
+        if (reading := self._arithmetic(node, op)) or op not in ("add", "sub"):
             return reading
         return Reading(Sum((1, 1 if op == "add" else -1)), node.reads)
 

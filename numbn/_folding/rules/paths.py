@@ -19,13 +19,13 @@ from .view import Node, Value, check_same_type
 
 
 @dataclass(eq=False)
-class _Step:
-    """A value on the way back from a scaling. The steps form a tree."""
+class _Hop:
+    """A value on the way back from a scaling. The hops form a tree."""
 
     value: Value
     channels: Channels
     node: Node = field(init=False)  # which makes the value
-    parts: list["_Step"] = field(init=False)  # that node's inputs
+    parts: list["_Hop"] = field(init=False)  # that node's inputs
     cost: float = 0  # how many biases it adds to send the shift this way, or inf if it cannot pass
     share: float = 0  # of the shift, which this value takes
 
@@ -39,19 +39,19 @@ class Ascent(NamedTuple):
 
 def producers(node: Node, scaling: Scaling) -> Ascent:
     """Walk back from `node`, and send its shift along the paths where it adds the fewest biases."""
-    root = _Step(node.inputs[0], Channels.of(scaling), share=1)
-    steps, pending = [], [root]
+    root = _Hop(node.inputs[0], Channels.of(scaling), share=1)
+    hops, pending = [], [root]
     while pending:
-        steps.append(step := pending.pop())
-        step.node = sole_producer(step.value)
-        step.parts = _parts(step, scaling)
-        pending += reversed(step.parts)
-    for step in reversed(steps):
-        step.cost = _cost_of_shift(step, scaling)
-    for step in steps:
-        _hand_on_shift(step, scaling)
-    parts = {s.node: s.channels.pick(scaling, s.share) for s in steps if not s.parts}
-    return Ascent(parts, [step.value for step in steps])
+        hops.append(hop := pending.pop())
+        hop.node = sole_producer(hop.value)
+        hop.parts = _parts(hop, scaling)
+        pending += reversed(hop.parts)
+    for hop in reversed(hops):
+        hop.cost = _cost_of_shift(hop, scaling)
+    for hop in hops:
+        _hand_on_shift(hop, scaling)
+    parts = {s.node: s.channels.pick(scaling, s.share) for s in hops if not s.parts}
+    return Ascent(parts, [hop.value for hop in hops])
 
 
 def input_statistics(node: Node, scaling: Scaling) -> Iterator[tuple[str, Array, Array]]:
@@ -59,32 +59,32 @@ def input_statistics(node: Node, scaling: Scaling) -> Iterator[tuple[str, Array,
 
     That is a mean and a standard deviation, in shapes that broadcast over the input.
     """
-    pending = [_Step(node.inputs[0], Channels.of(scaling))] if scaling.map._has_statistics else []
+    pending = [_Hop(node.inputs[0], Channels.of(scaling))] if scaling.map._has_statistics else []
     visited = set()
     while pending:
-        if (step := pending.pop()).value in visited:
+        if (hop := pending.pop()).value in visited:
             continue
-        visited.add(step.value)
+        visited.add(hop.value)
         with suppress(FoldError):  # something else is in the way
-            if step.value.producer is None:
-                seen = step.channels.placed(step.value.shape).pick(scaling)
+            if hop.value.producer is None:
+                seen = hop.channels.placed(hop.value.shape).pick(scaling)
                 mean, deviation = seen.map._mean, seen.map._deviation
-                yield step.value.name, along(mean, seen.axis), along(deviation, seen.axis)
-            elif not isinstance(step.value.producer.role, Sum):
-                step.node = step.value.producer
-                pending += _parts(step, scaling)
+                yield hop.value.name, along(mean, seen.axis), along(deviation, seen.axis)
+            elif not isinstance(hop.value.producer.role, Sum):
+                hop.node = hop.value.producer
+                pending += _parts(hop, scaling)
 
 
-def _parts(step: _Step, scaling: Scaling) -> list[_Step]:
-    """Return a step for each input of a step's node, or none if that node can take the scaling."""
-    node, channels, shape = step.node, step.channels, step.value.shape
+def _parts(hop: _Hop, scaling: Scaling) -> list[_Hop]:
+    """Return a hop for each input of a hop's node, or none if that node can take the scaling."""
+    node, channels, shape = hop.node, hop.channels, hop.value.shape
     shapes = [value.shape for value in node.inputs]
     match role := node.role:
         case Layer():
-            step.channels = channels.on_layer(role.axis, role.outputs, shape)
+            hop.channels = channels.on_layer(role.axis, role.outputs, shape)
             return []
         case Scaling() if role.scales or not scaling.scales:  # else it would only gain a node
-            step.channels = channels.placed(shape)
+            hop.channels = channels.placed(shape)
             return []
         case Concat(axis):
             before = channels.split(axis, shape, shapes)
@@ -102,31 +102,31 @@ def _parts(step: _Step, scaling: Scaling) -> list[_Step]:
             before = [channels.before(role, shape)]
         case _:
             raise _in_the_way(node)
-    return [_Step(*pair) for pair in zip(node.inputs, before, strict=True)]
+    return [_Hop(*pair) for pair in zip(node.inputs, before, strict=True)]
 
 
-def _cost_of_shift(step: _Step, scaling: Scaling) -> float:
-    match role := step.node.role:
+def _cost_of_shift(hop: _Hop, scaling: Scaling) -> float:
+    match role := hop.node.role:
         case Layer():
             return role.bias is None
         case Scaling():
             return role.norm is None and not role.shifts
         case Sum():
-            return min(part.cost for part in step.parts)
-    if _stops_shift(step.node, step.channels, scaling):
+            return min(part.cost for part in hop.parts)
+    if _stops_shift(hop.node, hop.channels, scaling):
         return math.inf
-    return sum(part.cost for part in step.parts)
+    return sum(part.cost for part in hop.parts)
 
 
-def _hand_on_shift(step: _Step, scaling: Scaling) -> None:
-    if step.share and _stops_shift(step.node, step.channels, scaling):
-        raise FoldError(zeros_in(step.node))
-    if isinstance(role := step.node.role, Sum):
-        cheapest = int(np.argmin([part.cost for part in step.parts]))
-        step.parts[cheapest].share = step.share / role.weights[cheapest]
+def _hand_on_shift(hop: _Hop, scaling: Scaling) -> None:
+    if hop.share and _stops_shift(hop.node, hop.channels, scaling):
+        raise FoldError(zeros_in(hop.node))
+    if isinstance(role := hop.node.role, Sum):
+        cheapest = int(np.argmin([part.cost for part in hop.parts]))
+        hop.parts[cheapest].share = hop.share / role.weights[cheapest]
     else:
-        for part in step.parts:
-            part.share = step.share
+        for part in hop.parts:
+            part.share = hop.share
 
 
 class Descent(NamedTuple):

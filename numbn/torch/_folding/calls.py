@@ -56,13 +56,13 @@ _FUNCTIONS = {
 _FUNCTIONS |= {getattr(functional, f"dropout{n}d"): "dropout" for n in (1, 2, 3)}
 
 
-class Call(NamedTuple):
+class NodeCall(NamedTuple):
     function: str
     arguments: dict[str, Any]  # a tensor is a node, or the module's own
     module: nn.Module | None = None
 
 
-def call_of(node: fx.Node, model: nn.Module) -> Call | None:
+def call_of(node: fx.Node, model: nn.Module) -> NodeCall | None:
     """Return what `node` computes, if it is one of the functions that a fold can involve."""
     module = model.get_submodule(str(node.target)) if node.op == "call_module" else None
     function = _name(node) if module is None else function_of(module)
@@ -79,7 +79,7 @@ def call_of(node: fx.Node, model: nn.Module) -> Call | None:
             if isinstance(module, kind):
                 arguments |= {"pad": tuple(module.padding), "mode": mode}
     arguments |= {"input" if key == "tensors" else key: v for key, v in node.kwargs.items()}
-    return Call(function, arguments, module) if "input" in arguments else None
+    return NodeCall(function, arguments, module) if "input" in arguments else None
 
 
 def is_layer(node: fx.Node) -> bool:

@@ -11,13 +11,13 @@ from torch import fx, nn
 
 from ..._folding.algebra import FoldError
 from ..._folding.rules import Rearrange, Resample, Reshape, Role, Shape
-from .calls import REDUCTIONS, RESHAPES, Call, call_of, fixed, names_in
+from .calls import REDUCTIONS, RESHAPES, NodeCall, call_of, fixed, names_in
 from .modules import POOLS, is_norm
 
 Lengths = tuple[int | None, ...]
 
 
-def movement_of(source: fx.Node, call: Call, shape: Shape) -> tuple[Role | None, Shape]:
+def movement_of(source: fx.Node, call: NodeCall, shape: Shape) -> tuple[Role | None, Shape]:
     """Return the role of a call whose input has this `shape`, and what it fixes of its output."""
     function, given = call.function, call.arguments
     if function in ("view", "reshape"):
@@ -43,7 +43,7 @@ def movement_of(source: fx.Node, call: Call, shape: Shape) -> tuple[Role | None,
     return None, None
 
 
-def matrix_of(source: fx.Node, call: Call, shape: Shape, model: nn.Module) -> Shape:
+def matrix_of(source: fx.Node, call: NodeCall, shape: Shape, model: nn.Module) -> Shape:
     """Return a shape that can stand for all inputs of a call that flattens each sample into a row.
 
     Where a layer or a norm takes the rows, it fixes their length. If the channels come first in a
@@ -99,7 +99,7 @@ def _lengths(sizes: Any) -> Lengths:
     return tuple(size if isinstance(size, int) and size > 0 else None for size in sizes)
 
 
-def _reshape(call: Call, shape: Lengths) -> tuple[Role, Shape]:
+def _reshape(call: NodeCall, shape: Lengths) -> tuple[Role, Shape]:
     """Read a reshape that puts the lengths `new` in place of the axes from `start` to `stop`."""
     given, axes = call.arguments, range(len(shape))
     new: Lengths
@@ -129,7 +129,7 @@ def _reshape(call: Call, shape: Lengths) -> tuple[Role, Shape]:
     return Rearrange(before | {axis: axis for axis in range(stop - len(shape), 0)}), result
 
 
-def _transpose(source: fx.Node, call: Call, rank: int) -> Rearrange:
+def _transpose(source: fx.Node, call: NodeCall, rank: int) -> Rearrange:
     order = list(range(rank))
     if call.function == "permute":
         if len(order := fixed(call.arguments.get("dims", source.args[1:]))) != rank:
@@ -140,7 +140,7 @@ def _transpose(source: fx.Node, call: Call, rank: int) -> Rearrange:
     return Rearrange.transpose(order)
 
 
-def _pool(call: Call, shape: Lengths) -> tuple[Role, Shape]:
+def _pool(call: NodeCall, shape: Lengths) -> tuple[Role, Shape]:
     function, given = call.function, call.arguments
     count, padding = int(function[-2]), given.get("padding", 0)
     counts_zeros = function.startswith("avg") and given.get("count_include_pad", True)
@@ -156,7 +156,7 @@ def _pool(call: Call, shape: Lengths) -> tuple[Role, Shape]:
     return role, (*shape[:-count], *_lengths(sizes))
 
 
-def _reduction(call: Call, shape: Lengths) -> tuple[Role, Shape]:
+def _reduction(call: NodeCall, shape: Lengths) -> tuple[Role, Shape]:
     given = call.arguments
     if given.get("dtype") is not None:
         raise FoldError("it changes the type of its input")
@@ -172,7 +172,7 @@ def _reduction(call: Call, shape: Lengths) -> tuple[Role, Shape]:
     return role, ones if keeps else None
 
 
-def _pad(call: Call, shape: Shape) -> Resample:
+def _pad(call: NodeCall, shape: Shape) -> Resample:
     """The amounts are not read: they may depend on the input."""
     given = call.arguments
     is_constant = given.get("mode") not in ("reflect", "replicate", "circular")

@@ -44,9 +44,7 @@ class Program:
     parts: dict[str, Parts] = field(default_factory=dict)  # each norm's forward, cut in two
     obstacles: dict[str, str] = field(default_factory=dict)  # why a module cannot be changed
     methods: dict[fx.Node, str] = field(default_factory=dict)  # which method makes each node
-    results: dict[fx.Node, str] = field(
-        default_factory=dict
-    )  # the node for each method's result, with its name
+    results: dict[fx.Node, str] = field(default_factory=dict)  # which method returns each node
 
     def __post_init__(self) -> None:
         self.modules = dict(self.model.named_modules())

@@ -37,7 +37,7 @@ from .calls import (
     LAYERS,
     RESHAPES_AS,
     SUMS,
-    Call,
+    NodeCall,
     call_of,
     changes_nothing,
     fixed,
@@ -148,7 +148,7 @@ class _Reader:
             return None
         return Reading(role, inputs)
 
-    def _role(self, source: fx.Node, call: Call, shape: Shape) -> Role | None:
+    def _role(self, source: fx.Node, call: NodeCall, shape: Shape) -> Role | None:
         given = call.arguments
         if call.function == "cat" and isinstance(given["input"], tuple):
             (axis,) = fixed([given.get("dim", given.get("axis", 0))])
@@ -170,7 +170,7 @@ class _Reader:
         role, self.graph.values[source.name].shape = movement_of(source, call, shape)
         return role
 
-    def _sum(self, source: fx.Node, call: Call) -> Reading | None:
+    def _sum(self, source: fx.Node, call: NodeCall) -> Reading | None:
         terms = [call.arguments.get(name) for name in ("input", "other")]
         alpha = call.arguments.get("alpha", 1)
         if not all(isinstance(x, fx.Node) for x in terms) or names_in(alpha) or source.args[2:]:
@@ -194,7 +194,7 @@ class _Reader:
         value.shape = refined(known, shape)
         return first
 
-    def _layer(self, source: fx.Node, call: Call) -> Layer:
+    def _layer(self, source: fx.Node, call: NodeCall) -> Layer:
         if (path := self.owners.get(source)) is None:
             raise FoldError("it does not use the weight and bias of one module as they are")
         module, given = self.program.modules[path], call.arguments

@@ -19,6 +19,7 @@ from torch.nn import functional
 from ..._folding.algebra import Array, FoldError
 from ..._folding.algebra.tensors import to_tensor
 from .. import _private
+from .._composed import with_channel_axis
 from .._modules import Norm
 from .._private import CHILDREN
 from .calls import ARITHMETIC, call_of, is_pure, reads_shapes_only
@@ -165,8 +166,8 @@ def _stock_rest(norm: nn.Module, passed: Mapping[str, bool]) -> fx.Graph:
         name, *settings = activation if isinstance(activation, tuple) else (activation,)
         y = getattr(functional, name)(y, *settings)
     if passed.get("mask"):
-        mask: Any = given["mask"]  # this gives it an axis for the channels, unless it has one
-        y = torch.where(mask.unsqueeze(1).flatten(1, 2 + mask.dim() - y.dim()) != 0, y, 0)
+        mask: Any = given["mask"]
+        y = torch.where(with_channel_axis(mask, y), y, 0)
     graph.output(y.node)
     return graph
 
@@ -249,7 +250,7 @@ def _trace(norm: nn.Module, passed: Mapping[str, bool]) -> fx.Graph:
 
 
 def _is_plain(found: Normalization, norm: nn.Module) -> bool:
-    """Tell whether the steps are one batch norm, or a row of arithmetic that nothing else sees."""
+    """Tell whether the steps are one batch norm, or chained arithmetic that nothing else sees."""
     calls = [call_of(step, norm) for step in found.steps]
     functions = [call.function if call and not call.module else None for call in calls]
     return (

@@ -80,7 +80,7 @@ class Global(NamedTuple):
         return found
 
 
-class Step(NamedTuple):
+class Follower(NamedTuple):
     """A call in a method's source that takes one tensor, and otherwise only constants."""
 
     callee: Any  # the name of an attribute of `self`, a `Global`, or one of METHODS
@@ -96,60 +96,60 @@ def member(owner: nn.Module, name: str) -> Any:
     return stored[name] if name in stored else stored[CHILDREN].get(name)
 
 
-def activation_of(step: Any, owner: Any, *, is_called: bool = True) -> Activated | None:
-    """Return what a module or a `Step` of `owner` computes, or None if that is not known.
+def activation_of(follower: Any, owner: Any, *, is_called: bool = True) -> Activated | None:
+    """Return what a module or a `Follower` of `owner` computes, or None if that is not known.
 
     Args:
         is_called: Whether a module counts as unknown if a hook would see its call.
     """
-    if type(step) is Step:
-        step, args, keywords = step
-        if type(step) is str:
-            step = member(owner, step)
-        elif type(step) is Global:
-            step = step.value()
-        if not isinstance(step, nn.Module):
+    if type(follower) is Follower:
+        follower, args, keywords = follower
+        if type(follower) is str:
+            follower = member(owner, follower)
+        elif type(follower) is Global:
+            follower = follower.value()
+        if not isinstance(follower, nn.Module):
             try:
-                return _FUNCTIONS[step](*args, **dict(keywords))
+                return _FUNCTIONS[follower](*args, **dict(keywords))
             except (KeyError, TypeError):  # another function, or arguments that it will refuse
                 return None
         if args or keywords:
             return None
-    if not isinstance(step, nn.Module) or "forward" in step.__dict__:
+    if not isinstance(follower, nn.Module) or "forward" in follower.__dict__:
         return None
-    if is_called and not calls_only_forward(step):
+    if is_called and not calls_only_forward(follower):
         return None
-    forward = getattr(type(step), "forward", None)
+    forward = getattr(type(follower), "forward", None)
     if read := _FORWARDS.get(forward):
-        return read(step)
-    inner = _only_step(forward, forward.__code__) if type(forward) is FunctionType else None
-    return inner and activation_of(inner, step, is_called=is_called)
+        return read(follower)
+    inner = _only_follower(forward, forward.__code__) if type(forward) is FunctionType else None
+    return inner and activation_of(inner, follower, is_called=is_called)
 
 
-def follow(steps: Iterable[Any], owner: Any) -> tuple[Activated, int]:
-    """Return the activation that `steps` begin with, and how many of them it takes to reach it."""
-    for count, step in enumerate(steps, 1):
-        if (found := activation_of(step, owner)) is not NO_ACTIVATION:
+def follow(followers: Iterable[Any], owner: Any) -> tuple[Activated, int]:
+    """Return the activation that `followers` begin with, and how many of them it covers."""
+    for count, follower in enumerate(followers, 1):
+        if (found := activation_of(follower, owner)) is not NO_ACTIVATION:
             return (found, count) if found else (NO_ACTIVATION, 0)
     return NO_ACTIVATION, 0
 
 
 @functools.lru_cache(maxsize=1024)
-def _only_step(forward: FunctionType, code: CodeType) -> Step | None:
+def _only_follower(forward: FunctionType, code: CodeType) -> Follower | None:
     """Read a `forward` that only returns one call on its input, as libraries' activations do."""
     tree = syntax_tree(forward) if code.co_argcount == 2 and len(code.co_names) <= 3 else None
     if isinstance(tree, ast.FunctionDef):
         match tree.body[bool(ast.get_docstring(tree)) :]:
-            case [ast.Return(call)] if found := step_in(call, forward):
+            case [ast.Return(call)] if found := follower_in(call, forward):
                 return found[0] if ast.unparse(found[1]) == code.co_varnames[1] else None
     return None
 
 
-def step_in(call: ast.expr | None, method: FunctionType) -> tuple[Step, ast.expr] | None:
-    """If `call` may be an activation, return it as a step, with the expression that it reads."""
+def follower_in(call: ast.expr | None, method: FunctionType) -> tuple[Follower, ast.expr] | None:
+    """If `call` may be an activation, return it as a follower, with the expression it reads."""
     match call:
         case ast.Call(ast.Attribute(value, name), [], []) if name in METHODS:
-            return Step(METHODS[name]), value
+            return Follower(METHODS[name]), value
         case ast.Call(callee, [value, *args], keywords) if not isinstance(value, ast.Starred):
             try:
                 constants = tuple(map(ast.literal_eval, args))
@@ -157,9 +157,9 @@ def step_in(call: ast.expr | None, method: FunctionType) -> tuple[Step, ast.expr
             except (ValueError, TypeError):
                 return None
             if name := attribute_of_self(callee, method):
-                return Step(name, constants, named), value
+                return Follower(name, constants, named), value
             if any(resolved(callee, method) is known for known in _FUNCTIONS):
-                return Step(_global(callee, method), constants, named), value
+                return Follower(_global(callee, method), constants, named), value
     return None
 
 

@@ -1,7 +1,7 @@
 """What runs at a site. Each function makes the calls as they were written unless it can fuse them.
 
-The functions for the sites in a method's source return the result, and the number of steps that it
-has already been through.
+The functions for the sites in a method's source return the result, and the number of followers
+that it has already been through.
 """
 
 import itertools
@@ -14,18 +14,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from .. import _modules
-from .._calls import PLAIN
+from .._calls import PLAIN_TENSORS
 from .._functional import NO_ACTIVATION, Activated
 from .._instances import SETTINGS, is_replaced, settings_of
 from .._modules import USUAL_FORWARDS, Norm
 from .._private import CHILDREN, calls_only_forward, is_direct
 from .._recompute import pack
 from . import frozen
-from .activations import Step, follow
+from .activations import Follower, follow
 
 Run = Callable[..., Tensor]  # takes a norm, an activation, `is_direct`, and the norm's arguments
 
-OWN_STEPS = Step("drop"), Step("act")  # of timm's frozen norm
+OWN_FOLLOWERS = Follower("drop"), Follower("act")  # of timm's frozen norm
 _BUILTIN = "input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"
 # For a method of a norm's base class, its code and the copy of it that uses the kernels.
 inherited: dict[Any, tuple[Any, Any]] = {}
@@ -46,11 +46,11 @@ def run_of(norm: Any) -> Run | None:
 
 
 def _fused(
-    norm: Any, steps: Iterable[Any], owner: Any, x: Any, /, *args: Any, **kwargs: Any
+    norm: Any, followers: Iterable[Any], owner: Any, x: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Return the activated output and the number of steps taken, or None if nothing was run."""
-    if type(x) in PLAIN and (run := run_of(norm)) and is_direct(pack):
-        activation, count = follow(steps, owner)
+    """Return the activated output and the number of followers taken, or None if nothing was run."""
+    if type(x) in PLAIN_TENSORS and (run := run_of(norm)) and is_direct(pack):
+        activation, count = follow(followers, owner)
         if count and (run is _modules.run or frozen.suits(norm, x)):
             return run(norm, activation, True, x, *args, **kwargs), count
     return None
@@ -75,19 +75,21 @@ def sequential(self: nn.Sequential, input: Any) -> Any:
     return input
 
 
-def call_norm(owner: Any, steps: Any, norm: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
+def call_norm(
+    owner: Any, followers: Any, norm: Any, /, *args: Any, **kwargs: Any
+) -> tuple[Any, int]:
     """Stand for `norm(*args, **kwargs)`, where `norm` is a submodule of `owner`."""
     if (
         args
         and not is_dynamo_compiling()
-        and (found := _fused(norm, steps, owner, *args, **kwargs))
+        and (found := _fused(norm, followers, owner, *args, **kwargs))
     ):
         return found
     return norm(*args, **kwargs), 0
 
 
 def call_inside(
-    norm: Any, steps: Any, callee: Any, /, *args: Any, **kwargs: Any
+    norm: Any, followers: Any, callee: Any, /, *args: Any, **kwargs: Any
 ) -> tuple[Any, int]:
     """Stand for a call of `F.batch_norm`, or of a base class's `forward`, in a norm's own code."""
     run: Any = None
@@ -104,9 +106,9 @@ def call_inside(
         code, copy = inherited.get(callee, (None, None))
         return (copy if copy and callee.__code__ is code else callee)(*args, **kwargs), 0
     activation, count = NO_ACTIVATION, 0
-    is_plain = not is_dynamo_compiling() and args and type(args[0]) in PLAIN
+    is_plain = not is_dynamo_compiling() and args and type(args[0]) in PLAIN_TENSORS
     if is_plain and is_direct(pack) and not _modules.is_sharing(norm):
-        activation, count = follow(steps, norm)
+        activation, count = follow(followers, norm)
     return run(norm, activation, count > 0, *args, **kwargs), count
 
 
@@ -119,11 +121,11 @@ def frozen_forward(self: Any, x: Any) -> Any:
     """The `forward` of a library's frozen norm."""
     if is_dynamo_compiling() or not (is_direct(pack) and frozen.suits(self, x)):
         return type(self).forward(self, x)
-    steps = OWN_STEPS if "act" in frozen.names_in(type(self).forward) else ()
-    activation, count = follow(steps if settings_of(self).fuse else (), self)
+    followers = OWN_FOLLOWERS if "act" in frozen.names_in(type(self).forward) else ()
+    activation, count = follow(followers if settings_of(self).fuse else (), self)
     y = frozen.run(self, activation, True, x)
-    for step in steps[count:]:
-        y = getattr(self, step.callee)(y)
+    for follower in followers[count:]:
+        y = getattr(self, follower.callee)(y)
     return y
 
 

@@ -1,8 +1,8 @@
 """Finding the sites in a method's source, and compiling a copy of the method that can fuse them.
 
-    self.act(self.bn(x))    becomes    finish(self.act, call_norm(self, steps, self.bn, x))
+    self.act(self.bn(x))    becomes    finish(self.act, call_norm(self, followers, self.bn, x))
 
-    x = self.bn(x)          becomes    x, done = call_norm(self, steps, self.bn, x)
+    x = self.bn(x)          becomes    x, done = call_norm(self, followers, self.bn, x)
     x = self.act(x)                    x = x if done > 0 else self.act(x)
 
 Where nothing is fused, the copy makes the same calls as the method, in the same order.
@@ -23,7 +23,7 @@ from torch.nn import functional as F
 
 from .._source import codes_in, syntax_tree
 from . import calls
-from .activations import METHODS, Step, attribute_of_self, resolved, step_in
+from .activations import METHODS, Follower, attribute_of_self, follower_in, resolved
 
 # The `norm` of a site in a norm's own code, where it calls `F.batch_norm` or a base's `forward`.
 INSIDE = ""
@@ -37,7 +37,7 @@ _READ_LOCALS = {"locals", "vars", "dir", "eval", "exec"}
 
 class Site(NamedTuple):
     norm: str  # its name below `self`, or INSIDE
-    steps: tuple[Step, ...]
+    followers: tuple[Follower, ...]
     has_residual: bool
 
 
@@ -93,26 +93,28 @@ class _Rewriter(ast.NodeTransformer):
         self.values[name := f"{_PREFIX}{len(self.values)}"] = value
         return ast.Name(name, ast.Load())
 
-    def _site(self, call: Any, steps: tuple[Step, ...]) -> ast.expr | None:
+    def _site(self, call: Any, followers: tuple[Follower, ...]) -> ast.expr | None:
         """Note a call as a site. If it is to be rewritten, return the call that stands for it."""
         norm = self._norm_in(call)
         assert norm is not None
-        steps = steps if self.fuse else ()
-        self.sites.append(Site(norm, steps, any(each.arg == "residual" for each in call.keywords)))
-        if norm not in self.chosen or not (steps or norm == INSIDE):
+        followers = followers if self.fuse else ()
+        self.sites.append(
+            Site(norm, followers, any(each.arg == "residual" for each in call.keywords))
+        )
+        if norm not in self.chosen or not (followers or norm == INSIDE):
             return None
         self.generic_visit(call)
         helper = self._free(calls.call_inside if norm == INSIDE else calls.call_norm)
         owner = ast.Name(self.method.__code__.co_varnames[0], ast.Load())
-        arguments = [owner, self._free(steps), call.func, *call.args]
+        arguments = [owner, self._free(followers), call.func, *call.args]
         return ast.copy_location(ast.Call(helper, arguments, call.keywords), call)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        step, inner = step_in(node, self.method) or (None, node)
-        if step and self._norm_in(inner) is not None and self._norm_in(node) not in self.chosen:
-            if new := self._site(inner, (step,)):
-                is_method = step.callee in METHODS.values()
-                arguments = [self._free(step.callee) if is_method else node.func, new]
+        follower, inner = follower_in(node, self.method) or (None, node)
+        if follower and self._norm_in(inner) is not None and self._norm_in(node) not in self.chosen:
+            if new := self._site(inner, (follower,)):
+                is_method = follower.callee in METHODS.values()
+                arguments = [self._free(follower.callee) if is_method else node.func, new]
                 found = ast.Call(self._free(calls.finish), arguments + node.args[1:], node.keywords)
                 return ast.copy_location(found, node)
             self.sites.append(Site(self._norm_in(node) or ANY, (), False))
@@ -130,12 +132,12 @@ class _Rewriter(ast.NodeTransformer):
         return super().generic_visit(node)
 
     def _joined(self, block: list[ast.stmt]) -> Iterator[ast.stmt]:
-        """Rewrite each `x = self.bn(...)` of a block together with the steps that follow it."""
+        """Rewrite each `x = self.bn(...)` of a block together with its followers."""
         for place, statement in enumerate(block):
             match head := self._unguarded(statement):
                 case ast.Assign([ast.Name(name)], call) if self._norm_in(call) in self.chosen:
-                    chain = list(self._steps(name, block[place + 1 :])) if self.fuse else []
-                    if chain and (new := self._site(call, tuple(step for step, *_ in chain))):
+                    chain = list(self._followers(name, block[place + 1 :])) if self.fuse else []
+                    if chain and (new := self._site(call, tuple(link[0] for link in chain))):
                         done = ast.Name(_DONE, ast.Store())
                         head.targets, head.value = (
                             [ast.Tuple([*head.targets, done], ast.Store())],
@@ -157,12 +159,12 @@ class _Rewriter(ast.NodeTransformer):
                 return inner if ast.unparse(test) in (name, f"{name} is not None") else statement
         return statement
 
-    def _steps(self, name: str, block: list[ast.stmt]) -> Iterator[tuple[Step, Any, str]]:
-        """Yield the steps that the variable goes through next, while nothing else can read it."""
+    def _followers(self, name: str, block: list[ast.stmt]) -> Iterator[tuple[Follower, Any, str]]:
+        """Yield the calls that the variable goes through next, while nothing else can read it."""
         code = self.method.__code__
         for statement in block:
             inner = self._unguarded(statement)
-            found = step_in(getattr(inner, "value", None), self.method)
+            found = follower_in(getattr(inner, "value", None), self.method)
             is_local = name in code.co_varnames[1:] and name not in code.co_cellvars
             if not (found and is_local and ast.unparse(found[1]) == name):
                 return
