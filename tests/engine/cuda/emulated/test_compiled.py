@@ -74,7 +74,10 @@ def test_forward_and_backward_leave_room_for_three_blocks(source, target):
 
 @over(ALL, by_default=SAMPLE)
 @pytest.mark.parametrize("target", [SM_90, *OTHER_TARGETS], ids=lambda to: "sm_{}{}".format(*to))
-def test_everything_stays_in_registers(source, target):
+def test_everything_stays_in_registers(source, target, request):
+    if target < (8, 6) and source.is_light and re.search(r"_2_\w+x4_interleaved$", source.name):
+        reason = "it spills up to 24 bytes outside its loop: see docs/cuda.md"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     assert registers_without_spills(source, target) <= 255
 
 
