@@ -65,8 +65,9 @@ def forward_over_batch(
     varies = dims[LEAVES.index("x")] is not None or dims[mask_at] is not None
     if varies and any(dims[at] is None for at in places):
         raise RuntimeError(
-            "under vmap each sample would move the one running_mean or running_var differently. "
-            "Map those too, use eval mode, or call torch.func.replace_all_batch_norm_modules_"
+            "Batch norm got a batched tensor as input while the running_mean or running_var, which "
+            "will be updated in place, were not batched. Use eval mode, or "
+            "torch.func.replace_all_batch_norm_modules_"
         )
 
     def also_running(*given: Tensor | None) -> OptionalTensors:

@@ -426,7 +426,9 @@ def test_higher_derivatives_are_the_true_ones(name):
 
 def test_vmap_refuses_to_move_shared_statistics_as_pytorch_does():
     for model in twins("training"):
-        with pytest.raises(RuntimeError, match="running_mean or running_var"):
+        with pytest.raises(
+            RuntimeError, match="running_var, which will be updated in place, were not"
+        ):
             func.vmap(model)(batch()[None])
 
 
