@@ -27,6 +27,8 @@ RESNET = [each for each in RESNET if not each.name.endswith("x1_interleaved")]
 SAMPLE = variants.sources(variants.cases(variants.training("gelu", True, True)[1:2], ["float32"]))
 ALL = [*dict.fromkeys(RESNET + SAMPLE + variants.sources(variants.COMMON + variants.RARE))]
 ALL += variants.COPIES
+# The backward reductions for channels last, which do not quite fit their bound before sm_86.
+SPILLING = [s for s in ALL if s.is_light and re.search(r"_2_\w+x4_interleaved$", s.name)]
 
 _WIDEST = variants.cases([*variants.PLAIN, *variants.training("relu", True, False)], ["float32"])
 _WIDEST += variants.cases(TRAINING[:2])
@@ -44,14 +46,23 @@ def ptx(source, target=SM_90):
         return driver.compiled(source).library.get_asm_str(target)
 
 
-def registers_without_spills(source, target):
+def assembled(source, target):
+    """The registers that a kernel takes, and the bytes of its stack frame, stores and loads."""
     options = LinkerOptions(arch="sm_{}{}{}".format(*target), ptxas_options="-v", no_cache=True)
     linker = Linker(ObjectCode.from_ptx(ptx(source, target).encode()), options=options)
     linker.link("cubin")
     pattern = r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
-    assert set(re.findall(pattern, linker.get_info_log())) == {("0", "0", "0")}
+    (spills,) = set(re.findall(pattern, linker.get_info_log()))
     assert not re.search(r"\.local|\bcall\b", ptx(source, target))
-    return int(re.search(r"Used (\d+) registers", linker.get_info_log())[1])
+    return int(re.search(r"Used (\d+) registers", linker.get_info_log())[1]), tuple(
+        map(int, spills)
+    )
+
+
+def registers_without_spills(source, target):
+    registers, spills = assembled(source, target)
+    assert spills == (0, 0, 0)
+    return registers
 
 
 def loops(source):
@@ -75,10 +86,18 @@ def test_forward_and_backward_leave_room_for_three_blocks(source, target):
 @over(ALL, by_default=SAMPLE)
 @pytest.mark.parametrize("target", [SM_90, *OTHER_TARGETS], ids=lambda to: "sm_{}{}".format(*to))
 def test_everything_stays_in_registers(source, target, request):
-    if target < (8, 6) and source.is_light and re.search(r"_2_\w+x4_interleaved$", source.name):
+    if target < (8, 6) and source in SPILLING:
         reason = "it spills up to 24 bytes outside its loop: see docs/cuda.md"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     assert registers_without_spills(source, target) <= 255
+
+
+@over(SPILLING, by_default=())
+@pytest.mark.parametrize("target", OTHER_TARGETS[:2], ids=["sm_75", "sm_80"])
+def test_older_cards_spill_no_more_than_is_documented(source, target):
+    registers, (_, stored, _) = assembled(source, target)
+    assert registers <= 80
+    assert stored <= 24
 
 
 @over(FULL_WIDTH)
